@@ -1,0 +1,54 @@
+"""Exact long-sequence training for Hugging Face models, from a DeepSpeed config."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from deepspeed_alst import compat, zigzag
+    from deepspeed_alst.data.loader import wrap_loader
+    from deepspeed_alst.loss.reduce import reduce_loss
+    from deepspeed_alst.memory.tiling import tiled_compute, tiled_loss, tiled_mlp
+    from deepspeed_alst.runtime.guard import guard_steps
+    from deepspeed_alst.runtime.logprobs import token_logprobs
+    from deepspeed_alst.runtime.prepare import initialize, prepare
+    from deepspeed_alst.trainer import SequenceParallelMixin, Trainer
+
+__version__ = "0.1.0"
+__all__ = [
+    "SequenceParallelMixin",
+    "Trainer",
+    "compat",
+    "guard_steps",
+    "initialize",
+    "prepare",
+    "reduce_loss",
+    "tiled_compute",
+    "tiled_loss",
+    "tiled_mlp",
+    "token_logprobs",
+    "wrap_loader",
+    "zigzag",
+]
+
+# Names load on first use: DeepSpeed takes seconds to import, and the Trainer needs an optional package.
+_HOMES = {
+    "SequenceParallelMixin": "trainer",
+    "Trainer": "trainer",
+    "guard_steps": "runtime.guard",
+    "initialize": "runtime.prepare",
+    "prepare": "runtime.prepare",
+    "reduce_loss": "loss.reduce",
+    "tiled_compute": "memory.tiling",
+    "tiled_loss": "memory.tiling",
+    "tiled_mlp": "memory.tiling",
+    "token_logprobs": "runtime.logprobs",
+    "wrap_loader": "data.loader",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in __all__:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

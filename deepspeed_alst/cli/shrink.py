@@ -1,0 +1,118 @@
+"""A tiny model of the same architecture, with every window and chunk shorter than a test document."""
+
+import copy
+import re
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+
+VOCABULARY = 131
+_LAYERS = 4
+_LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "encoder_layers", "depth")
+_LAYER_INDICES = re.compile("_idxs|_indices|_layer_ids|mlp_only_layers|moe_layers|cross_attention_layers")
+_MOST_PARAMETERS = 30_000_000
+# The first pattern that matches a whole key gives the most that its value may be.
+_LIMITS = {
+    "sliding_window(_size)?|attention_chunk_size|.*window_size|local_attention|floor_scale|log_scaling_n_floor": 4,
+    "original_max_position_embeddings|index_topk|indexer_budget|(mamba_)?chunk_size": 4,
+    ".*vocab_size.*": VOCABULARY,
+    "max_position_embeddings|n_positions|n_ctx|max_seq_len|max_(source|target)_positions": 128,
+    "num_experts_per_tok(en)?|moe_(top_?)?k|top_k_experts": 2,
+    "n_group|topk_group|n_groups|mamba_n_groups|num_expert_group|first_k_dense_replace|num_dense_layers": 1,
+    "num_kv_shared_layers|num_nextn_predict_layers": 0,
+    ".*num_(local_)?experts|n_routed_experts|zero_expert_num": 4,
+    ".*num_(global_)?(key_value|kv|key)_heads|kv_n_heads|num_query_groups": 2,
+    "mamba_(n|num)_heads|n_mamba_heads": 8,
+    ".*_heads|n_head": 4,
+    "qk_rope_head_dim|rotary_dim|v_head_dim": 8,
+    "qk_head_dim": 24,
+    ".*head_dim|mamba_d_head|mamba_headdim|kv_channels|d_head|query_pre_attn_scalar": 16,
+    "mamba_d_ssm": 128,
+    "hidden_size|n_embd|d_model|emb(ed|edding)?_dim|.*embedding_size|word_embed_proj_dim|lru_width|ple_embed_dim": 64,
+    ".*intermediate_size.*|.*ffn_dim|.*ffn_hidden_size|dff|n_inner|d_inner|block_ff_dim": 48,
+    ".*_rank|.*_state|.*state_size|hidden_size_per_layer_input|block_multiple_of|router_hidden_size": 16,
+    "max_window_layers|attn_layer_period|layer_group_size": 2,
+    "attn_layer_offset": 1,
+}
+
+
+def shrink(config: PreTrainedConfig) -> PreTrainedConfig:
+    """A tiny config with the same kinds of layers, and no dropout."""
+    return type(config).from_dict(_shrink(copy.deepcopy(config.to_dict())))
+
+
+def build(config: PreTrainedConfig, trust_remote_code: bool = False) -> PreTrainedModel:
+    """A seeded fp32 model with eager attention, and no weight at a value, such as zero, that could hide a fault."""
+    options = {"dtype": torch.float32, "attn_implementation": "eager", "trust_remote_code": trust_remote_code}
+    with torch.device("meta"):
+        count = AutoModelForCausalLM.from_config(copy.deepcopy(config), **options).num_parameters()
+    if count > _MOST_PARAMETERS:
+        raise ValueError("its config does not shrink to a tiny size")
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(copy.deepcopy(config), **options)
+    with torch.no_grad():
+        for param in model.parameters():
+            param.copy_(param.nan_to_num().clamp(-3, 3) + 0.1 * torch.randn_like(param))
+    return model.train()
+
+
+def _shrink(values: dict[str, Any]) -> dict[str, Any]:
+    values.pop("quantization_config", None)
+    count = next((values[key] for key in _LAYER_COUNTS if isinstance(values.get(key), int)), None)
+    kept = _layers_to_keep(values, count) if count else []
+    for key, value in list(values.items()):
+        if isinstance(value, dict) and key not in ("id2label", "label2id"):
+            values[key] = _shrink(value) if key != "per_layer_config" else _per_layer(value, kept)
+        elif isinstance(value, list | tuple):
+            values[key] = _shrink_list(key, list(value), count, kept)
+        elif isinstance(value, float) and re.search("drop|jitter", key):
+            values[key] = 0.0
+        elif key in _LAYER_COUNTS and isinstance(value, int):
+            values[key] = min(value, len(kept))
+        elif isinstance(value, int) and not isinstance(value, bool):
+            values[key] = _shrink_number(str(key), value)
+    if "kv_lora_rank" in values and "num_key_value_heads" in values:  # Latent attention has no grouped heads.
+        values["num_key_value_heads"] = values["num_attention_heads"]
+    if values.get("is_decoder") is False:
+        values["is_decoder"] = True
+    return values
+
+
+def _shrink_number(key: str, value: int) -> int:
+    if re.search("token_(id|index)$", key):
+        return min(value, 2)
+    return min(value, next((most for pattern, most in _LIMITS.items() if re.fullmatch(pattern, key)), value))
+
+
+def _shrink_list(key: str, value: list[Any], count: int | None, kept: list[int]) -> list[Any]:
+    if _LAYER_INDICES.search(key):
+        return [place for place, layer in enumerate(kept) if layer in value]
+    if key in ("short_factor", "long_factor"):
+        return value[:8]
+    if key == "mrope_section":
+        return [1, 1, 0] if sum(value) < 64 else [4, 2, 2]
+    if len(value) == count:
+        value = [value[layer] for layer in kept]
+    single = key.removesuffix("_per_layer")
+    return [_shrink_number(single, item) if type(item) is int else item for item in value]
+
+
+def _per_layer(overrides: dict[Any, Any], kept: list[int]) -> dict[int, Any]:
+    return {kept.index(int(layer)): _shrink(values) for layer, values in overrides.items() if int(layer) in kept}
+
+
+def _layers_to_keep(values: dict[str, Any], count: int) -> list[int]:
+    """The first layer of each kind, the last layer, and early layers up to `_LAYERS`."""
+    lists = {key: value for key, value in values.items() if isinstance(value, list | tuple)}
+    firsts: dict[str, int] = {}
+    for layer in range(count):
+        kind = [
+            layer in value if _LAYER_INDICES.search(key) else value[layer]
+            for key, value in lists.items()
+            if _LAYER_INDICES.search(key) or len(value) == count
+        ]
+        firsts.setdefault(repr(kind), layer)
+    kept = {*list(firsts.values())[: 2 * _LAYERS], count - 1}
+    spare = [layer for layer in range(count) if layer not in kept]
+    return sorted([*kept, *spare[: max(_LAYERS - len(kept), 0)]])

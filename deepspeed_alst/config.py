@@ -1,0 +1,149 @@
+"""The `sequence_parallel` section of a DeepSpeed config."""
+
+import base64
+import codecs
+import difflib
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import hjson
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+SECTION = "sequence_parallel"
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
+_Count = Annotated[int, Field(ge=1)]
+_COUNT = "a whole number, 1 or more"
+_BOOL = "true or false"
+_TILE = "true, false, or a number of tokens per tile"
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
+
+
+class OffloadSettings(_Section):
+    """Where checkpoints wait for backward."""
+
+    device: Literal["none", "cpu", "nvme"] = Field("none", description='"none", "cpu" or "nvme"')
+    nvme_path: str | None = Field(None, description="the path of a folder")
+
+    @model_validator(mode="after")
+    def _path_goes_with_nvme(self) -> "OffloadSettings":
+        if (self.device == "nvme") != bool(self.nvme_path):
+            raise ValueError('"device": "nvme" and "nvme_path" go together: set both or neither')
+        return self
+
+
+class Settings(_Section):
+    """The section. Each description completes the sentence "use ..." in an error."""
+
+    size: _Count = Field(1, description=_COUNT)
+    ring_size: _Count = Field(1, description=_COUNT)
+    tiled_mlp: bool | _Count = Field(True, description=_TILE)
+    tiled_loss: bool | _Count = Field(True, description=_TILE)
+    activation_checkpointing: bool = Field(True, description=_BOOL)
+    keep_attention_output: bool = Field(True, description=_BOOL)
+    attention_head_chunks: Literal["auto"] | _Count = Field("auto", description=f'"auto" or {_COUNT}')
+    activation_offload: OffloadSettings = Field(OffloadSettings(), description='an object such as {"device": "cpu"}')
+    loss_reduction: Literal["token", "sample"] = Field("token", description='"token" or "sample"')
+    on_nonfinite: Literal["raise", "skip", "ignore"] = Field("raise", description='"raise", "skip" or "ignore"')
+    disable_in_eval: bool = Field(False, description=_BOOL)
+    debug_skip_attention: bool = Field(False, description=_BOOL)
+    allow_unverified_model: bool = Field(False, description=_BOOL)
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> "Settings":
+        if self.size % self.ring_size:
+            raise ValueError(f"ring_size {self.ring_size} must divide size {self.size}")
+        if self.activation_offload.device != "none" and not self.activation_checkpointing:
+            raise ValueError("activation_offload moves checkpoints, so it needs activation_checkpointing: true")
+        return self
+
+
+def load_config(source: ConfigSource) -> dict[str, Any]:
+    """Read a DeepSpeed config from a mapping, a JSON or Hjson file, or base64 text."""
+    if isinstance(source, Mapping):
+        return dict(source)
+    if not isinstance(source, str | os.PathLike):
+        raise ValueError(f"The DeepSpeed config must be a dict or a file's path, not {type(source).__name__}.")
+    is_file = os.path.isfile(source)
+    try:
+        raw = Path(source).read_bytes() if is_file else base64.urlsafe_b64decode(os.fspath(source))
+        utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        config = hjson.loads(raw.decode("utf-16" if utf16 else "utf-8-sig"), object_pairs_hook=_without_repeats)
+        if not isinstance(config, dict) or not config:
+            raise ValueError("it must hold one JSON object with DeepSpeed's keys")
+    except ValueError as error:
+        if not is_file:
+            raise ValueError(f"The DeepSpeed config {os.fspath(source)!r} is not a file. Check the path.") from None
+        raise ValueError(f"Cannot read the DeepSpeed config {source}: {error}") from None
+    return config
+
+
+def read_settings(config: Mapping[str, Any]) -> Settings:
+    """Validate the section of a loaded config."""
+    flat_key = f"{SECTION}_size"
+    if SECTION not in config:
+        for key in difflib.get_close_matches(SECTION, [key for key in config if key != flat_key], cutoff=0.85):
+            raise ValueError(f"Unknown config key {key!r}. Did you mean {SECTION!r}?")
+    section = config.get(SECTION, {})
+    if not isinstance(section, Mapping):
+        raise ValueError(f'{SECTION} is {section!r}; use an object such as {{"size": 8}}.')
+    section = dict(section)
+    if flat_key in config and section.setdefault("size", config[flat_key]) != config[flat_key]:
+        raise ValueError(f"{flat_key} is {config[flat_key]} but {SECTION}.size is {section['size']}. Keep one of them.")
+    try:
+        settings = Settings.model_validate(section)
+    except ValidationError as error:
+        raise ValueError(" ".join(dict.fromkeys(map(_explain, error.errors())))) from None
+    _refuse_other_parallelism(config)
+    return settings
+
+
+def accumulation_steps(config: Mapping[str, Any], replicas: int) -> int:
+    """Micro-batches in an optimizer step, by DeepSpeed's rule."""
+    steps, total, micro = (
+        config.get(key) for key in ("gradient_accumulation_steps", "train_batch_size", "train_micro_batch_size_per_gpu")
+    )
+    if isinstance(steps, int):
+        return steps
+    if isinstance(total, int) and isinstance(micro, int):
+        return max(total // (micro * replicas), 1)
+    return 1
+
+
+def _refuse_other_parallelism(config: Mapping[str, Any]) -> None:
+    clashes = {
+        "tensor_parallel.autotp_size": config.get("tensor_parallel", {}).get("autotp_size", 0) > 1,
+        "expert_parallel.enabled": config.get("expert_parallel", {}).get("enabled"),
+        "compile.deepcompile": config.get("compile", {}).get("deepcompile"),
+        "data_parallel_size": "data_parallel_size" in config,
+    }
+    for key, is_set in clashes.items():
+        if is_set:
+            raise ValueError(f"{key} cannot be combined with {SECTION}. Remove it from the config.")
+
+
+def _without_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in result:
+            raise ValueError(f"the key {key!r} appears twice")
+        result[key] = value
+    return result
+
+
+def _explain(error: Mapping[str, Any]) -> str:
+    path = [str(part) for part in error["loc"]]
+    if error["type"] == "value_error":
+        return f"{'.'.join([SECTION, *path])}: {error['ctx']['error']}."
+    nested = len(path) > 1 and path[0] == "activation_offload"
+    fields = (OffloadSettings if nested else Settings).model_fields
+    key = path[nested]
+    name = ".".join([SECTION, *path[: nested + 1]])
+    if error["type"] == "extra_forbidden":
+        nearest = difflib.get_close_matches(key, fields, n=1, cutoff=0)[0]
+        return f"Unknown config key {name}. The nearest valid key is {nearest!r}."
+    return f"{name} is {error['input']!r}; use {fields[key].description}."

@@ -1,0 +1,25 @@
+"""A cheap way for ranks to learn that they hold different data."""
+
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def fingerprint(value: Any, seed: int = 0) -> int:
+    """A checksum of nested values. Floating-point tensors count by shape, since ranks may round differently."""
+    if isinstance(value, Mapping):
+        return fingerprint(sorted(value.items(), key=lambda item: str(item[0])), seed)
+    if isinstance(value, list | tuple):
+        for item in value:
+            seed = fingerprint(item, seed)
+        return seed
+    if isinstance(value, Tensor):
+        seed = fingerprint(tuple(value.shape), seed)
+        if value.is_floating_point() or not value.numel():
+            return seed
+        return zlib.crc32(value.to("cpu", torch.int64).contiguous().numpy().data, seed)
+    plain = value is None or isinstance(value, str | int | float)
+    return zlib.crc32(repr(value if plain else type(value).__name__).encode(), seed)

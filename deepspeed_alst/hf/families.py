@@ -1,0 +1,51 @@
+"""Refusing models that are not known to train exactly."""
+
+import json
+from importlib import resources
+
+from transformers import PreTrainedModel
+from transformers.loss.loss_utils import ForCausalLMLoss
+
+from deepspeed_alst.attention.heads import smallest_ring
+from deepspeed_alst.config import Settings
+from deepspeed_alst.hf.parts import find_parts
+
+TABLE = "families.json"
+EXACT = "exact"
+
+
+def verdicts() -> dict[str, str]:
+    """By class name: "exact", or why the family is refused. `make sweep` writes the table."""
+    return json.loads(resources.files(__package__).joinpath(TABLE).read_text(encoding="utf-8"))
+
+
+def check_model(model: PreTrainedModel, settings: Settings) -> None:
+    """Raise `ValueError`, with the reason, unless this model trains exactly under these settings."""
+    name, config = type(model).__name__, model.config.get_text_config()
+    if not settings.allow_unverified_model:
+        own = type(model).__module__.startswith("transformers.models.")
+        verdict = verdicts().get(name) if own else None
+        if verdict != EXACT:
+            raise ValueError(
+                f"{name} is not known to train exactly: {verdict or 'it is not among the verified families'}. "
+                "Check it with `deepspeed-alst verify MODEL`; if that passes, set "
+                "sequence_parallel.allow_unverified_model to true."
+            )
+    find_parts(model)
+    if vars(model).get("_loss_function", ForCausalLMLoss) is not ForCausalLMLoss:
+        raise ValueError("A custom loss_function would see one shard. Compute that loss from logits or token_logprobs.")
+    if not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", None) in (True, "all"):
+        raise ValueError(f"{name} is configured for bidirectional attention. Only causal attention can be sharded.")
+    if getattr(config, "alibi", False) or getattr(config, "z_loss_coefficient", 0):
+        raise ValueError(f"{name} is configured with alibi or z_loss_coefficient, which cannot be sharded.")
+    if getattr(config, "num_kv_shared_layers", 0) and settings.activation_checkpointing:
+        raise ValueError(
+            f"{name} shares keys and values between layers (num_kv_shared_layers), so a layer cannot be recomputed "
+            "alone. Set sequence_parallel.activation_checkpointing to false."
+        )
+    heads = getattr(config, "num_attention_heads", None)
+    if isinstance(heads, int) and settings.size // settings.ring_size > heads:
+        raise ValueError(
+            f"sequence_parallel.size {settings.size} with ring_size {settings.ring_size} needs more than the {heads} "
+            f"attention heads of {name}. Set ring_size to {smallest_ring(settings.size, heads)}."
+        )

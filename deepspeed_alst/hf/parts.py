@@ -1,0 +1,76 @@
+"""Finding the parts of a transformers model by their structure, not their family."""
+
+import re
+from dataclasses import dataclass
+
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+_MLP_NAMES = ("mlp", "feed_forward", "block_sparse_moe", "ffn", "shared_mlp", "mlp_block")
+_MIXER_CLASS = re.compile("Mamba|DeltaNet|LightningAttention|LinearAttention|ShortConv|Recurrent(Block|Mixer)")
+
+
+@dataclass(frozen=True)
+class Parts:
+    decoder: nn.Module  # holds the layers
+    layers: list[nn.Module]
+    head: nn.Module
+    configs: list[PreTrainedConfig]
+
+    @property
+    def norms(self) -> list[nn.Module]:
+        """Norms outside the layers."""
+        return [child for child in self.decoder.children() if type(child).__name__.endswith("Norm")]
+
+    @property
+    def rotaries(self) -> list[nn.Module]:
+        return [part for part in self.decoder.modules() if type(part).__name__.endswith("RotaryEmbedding")]
+
+
+def language_model(model: nn.Module) -> PreTrainedModel:
+    """The transformers model in `model`, which PEFT or DeepSpeed may have wrapped."""
+    found = (
+        [part for part in model.modules() if isinstance(part, PreTrainedModel)] if isinstance(model, nn.Module) else []
+    )
+    if not found:
+        raise ValueError(f"{type(model).__name__} is not a transformers model. Pass a causal language model.")
+    return found[0]
+
+
+def find_parts(model: PreTrainedModel) -> Parts:
+    name, head = type(model).__name__, model.get_output_embeddings()
+    if head is None:
+        raise ValueError(f"{name} has no language-model head. Load the model with AutoModelForCausalLM.")
+    embedding = model.get_input_embeddings()
+    # The text decoder is the innermost module with both the token embedding and a stack of layers.
+    for owner in reversed([part for part in model.modules() if any(sub is embedding for sub in part.modules())]):
+        stacks = [child for child in owner.children() if isinstance(child, nn.ModuleList) and _is_stack(child)]
+        if stacks:
+            configs = {id(part.config): part.config for part in model.modules() if _has_config(part)}
+            return Parts(owner, [layer for stack in stacks for layer in stack], head, list(configs.values()))
+    raise ValueError(f"{name} has no stack of decoder layers beside its token embedding.")
+
+
+def mlps_of(layer: nn.Module) -> list[nn.Module]:
+    return [child for name, child in layer.named_children() if name in _MLP_NAMES]
+
+
+def mixers_of(layer: nn.Module) -> list[nn.Module]:
+    """Children that pass state along the sequence by recurrence or convolution."""
+    return [
+        child
+        for child in layer.children()
+        if _MIXER_CLASS.search(type(child).__name__) or any(isinstance(part, nn.Conv1d) for part in child.modules())
+    ]
+
+
+def _is_stack(modules: nn.ModuleList) -> bool:
+    return len(modules) > 0 and all(
+        isinstance(part, GradientCheckpointingLayer) or type(part).__name__.endswith(("Layer", "Block"))
+        for part in modules
+    )
+
+
+def _has_config(module: nn.Module) -> bool:
+    return isinstance(vars(module).get("config"), PreTrainedConfig)

@@ -1,0 +1,165 @@
+"""The lasting change to a prepared model: its `forward` takes whole batches and runs on shards."""
+
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.modeling_flash_attention_utils import lazy_import_flash_attention
+
+from deepspeed_alst.attention.choice import KernelChoice
+from deepspeed_alst.attention.sharded import ShardedSequence
+from deepspeed_alst.data.fingerprint import fingerprint
+from deepspeed_alst.hf.inputs import ShardedInputs
+from deepspeed_alst.hf.layers import LayerRunner
+from deepspeed_alst.hf.parts import find_parts, language_model
+from deepspeed_alst.hf.sharded_pass import ShardedPass
+from deepspeed_alst.memory.offload import Offload
+from deepspeed_alst.memory.swap import swapped
+from deepspeed_alst.parallel.collectives import agree
+from deepspeed_alst.parallel.groups import Group, Topology
+from deepspeed_alst.parallel.mpu import Mpu
+
+_ATTRIBUTE = "_sequence_parallel"
+_CACHES = ("cache", "past_key_values", "cache_params")
+_SAME_ON_ALL_RANKS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "labels", "shift_labels")
+
+
+class Watch(Protocol):
+    """What the runtime checks around a training pass."""
+
+    def before(self) -> None: ...
+
+    def after(self, local: Tensor | None, loss: Tensor | None, error: Exception | None) -> None: ...
+
+
+class Patch:
+    """The state of one prepared model. It holds no closures, so `copy.deepcopy` gives a second prepared model."""
+
+    def __init__(self, model: PreTrainedModel, mpu: Mpu, watch: Watch) -> None:
+        earlier = vars(model).get(_ATTRIBUTE)
+        self.model, self.mpu, self.watch = model, mpu, watch
+        self.kernels = KernelChoice(_flash_function(model))
+        self._attention_calls: dict[nn.Module, int] = {}
+        self._inside = False
+        self._forward: Callable[..., Any] = earlier._forward if earlier else model.forward
+        self._generate: Callable[..., Any] | None = earlier._generate if earlier else getattr(model, "generate", None)
+        vars(model)[_ATTRIBUTE] = self
+        if earlier is None:
+            model.forward = _method(model, self._forward, "forward")  # type: ignore[method-assign]
+            if self._generate is not None:
+                model.generate = _method(model, self._generate, "generate")  # type: ignore[method-assign]
+            find_parts(model).decoder.register_forward_pre_hook(_method(model, self.refuse_bypass, "refuse_bypass"))
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        assert self._generate is not None
+        with swapped(self, "_inside", True):
+            return self._generate(*args, **kwargs)
+
+    def refuse_bypass(self, decoder: nn.Module, args: Any) -> None:
+        if not self._inside and decoder.training and torch.is_grad_enabled() and self.mpu.settings.size > 1:
+            raise ValueError(
+                "The decoder of a prepared model was called directly, so every rank would add the whole gradient. "
+                "Call the model itself, with labels, or use token_logprobs."
+            )
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._inside:
+            return self._forward(*args, **kwargs)
+        names = inspect.signature(self._forward).parameters
+        call = dict(zip(names, args, strict=False)) | kwargs
+        has_cache = any(call.get(key) is not None for key in _CACHES)
+        decoding = call.get("use_cache") and call.get("labels") is None and not torch.is_grad_enabled()
+        with swapped(self, "_inside", True):
+            if (has_cache and not self.model.training) or decoding:
+                return self._forward(*args, **kwargs)
+            output = self._sharded(call, set(names), has_cache)
+        as_dict = call.get("return_dict")
+        return output if (self.model.config.return_dict if as_dict is None else as_dict) else output.to_tuple()
+
+    def _sharded(self, call: dict[str, Any], named: set[str], has_cache: bool) -> Any:
+        model, settings = self.model, self.mpu.settings
+        topology = Topology() if settings.disable_in_eval and not model.training else self.mpu.topology
+        # Replicas train in step, so all of them must stop. They may evaluate on their own.
+        training = model.training and torch.is_grad_enabled()
+        witnesses = self.mpu.world if training else topology.sequence
+        error = None
+        try:
+            if has_cache:
+                raise ValueError("A key-value cache cannot be used in training. Call model.eval() first, or drop it.")
+            if training:
+                self.watch.before()
+            inputs = ShardedInputs(model, call, named, topology, settings.loss_reduction)
+        except Exception as caught:
+            error = caught
+        _check_same_batch(call, witnesses, topology.sequence.size, error)
+
+        parts, device = find_parts(model), inputs.kwargs["position_ids"].device
+        where, chunks = settings.activation_offload, settings.attention_head_chunks
+        offload = Offload(where.nvme_path, device) if where.device != "none" and torch.is_grad_enabled() else None
+        sequence = ShardedSequence(
+            topology, inputs.layout.boundaries, self.kernels, None if chunks == "auto" else chunks
+        )
+        runner = LayerRunner(settings, inputs.layout, sequence, parts.configs, offload, self._attention_calls)
+        sharded = ShardedPass(model, parts, inputs, runner)
+        output = sharded.run(self._forward)
+        try:
+            if offload:
+                offload.finish()
+        except OSError as caught:
+            error = caught
+        if training:
+            self.watch.after(sharded.local_result, output.get("loss"), error)
+        elif offload:
+            agree(witnesses, error)
+        return output
+
+
+def patch_of(model: nn.Module) -> Patch:
+    """The patch of a prepared model, or of the one inside an engine or a PEFT wrapper."""
+    patch = vars(language_model(model)).get(_ATTRIBUTE)
+    if patch is None:
+        raise ValueError("This model is not prepared. Call deepspeed_alst.prepare(model, config) first.")
+    return patch
+
+
+def _check_same_batch(call: dict[str, Any], witnesses: Group, size: int, error: Exception | None) -> None:
+    tokens = call.get("input_ids") if call.get("input_ids") is not None else call.get("inputs_embeds")
+    rows, length = (*getattr(tokens, "shape", ()), 0, 0)[:2]
+    keys = (*_SAME_ON_ALL_RANKS, "logits_to_keep", "cu_seq_lens_q", "seq_idx")
+    checksum = fingerprint([call.get(key) for key in keys]) if size > 1 and error is None else 0
+    reports = agree(witnesses, error, [rows, length, checksum])
+    for rank, report in enumerate(reports):
+        first = rank - rank % size
+        if report != reports[first]:
+            raise ValueError(
+                f"Ranks {witnesses.ranks[first]} and {witnesses.ranks[rank]} share a sequence but were given different "
+                f"batches (shapes {reports[first][:2]} and {report[:2]}). Every rank of a sequence-parallel group "
+                "passes the same whole batch: draw batches through deepspeed_alst.wrap_loader."
+            )
+
+
+def _method(model: nn.Module, original: Callable[..., Any], name: str) -> Any:
+    """A method of `model` that calls its patch. It shows the original's signature, which trainers inspect."""
+
+    def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return getattr(vars(self)[_ATTRIBUTE], name)(*args, **kwargs)
+
+    signature = inspect.signature(original)
+    own = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+    functools.update_wrapper(method, original, updated=())
+    del method.__wrapped__  # type: ignore[attr-defined]  # Unwrapping must not lead past the patch.
+    method.__signature__ = signature.replace(parameters=[own, *signature.parameters.values()])  # type: ignore[attr-defined]
+    return types.MethodType(method, model)
+
+
+def _flash_function(model: PreTrainedModel) -> Callable[..., Any] | None:
+    """The variable-length function of the flash back end or hub kernel that the model was loaded with."""
+    name = model.config.get_text_config()._attn_implementation or ""
+    if not torch.cuda.is_available() or not ("flash" in name or "/" in name):
+        return None
+    return lazy_import_flash_attention(name)[0][1]

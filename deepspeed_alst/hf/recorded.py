@@ -1,0 +1,33 @@
+"""Outputs that transformers records with hooks inside a layer, such as router logits."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from transformers.utils.output_capturing import _active_collector
+
+
+@contextmanager
+def unrecorded(keys: Sequence[str] = ()) -> Iterator[dict[str, list[Any]]]:
+    """Keep the block out of the model's recordings, and collect its own under `keys`."""
+    recordings: dict[str, list[Any]] = {key: [] for key in keys}
+    token = _active_collector.set(recordings)
+    try:
+        yield recordings
+    finally:
+        _active_collector.reset(token)
+
+
+def with_recordings(function: Callable[..., Any], run: Callable[[Callable[..., Any]], Any]) -> Any:
+    """`run(function)`, where `run` may call it many times on tiles. Recordings are made results, and so joined too."""
+    collector = _active_collector.get() or {}
+    keys = [key for key in collector if "hidden_states" not in key]
+
+    def recording(*args: Any) -> tuple[Any, dict[str, list[Any]]]:
+        with unrecorded(keys) as recordings:
+            return function(*args), recordings
+
+    result, recordings = run(recording)
+    for key, values in recordings.items():
+        collector[key].extend(values)
+    return result

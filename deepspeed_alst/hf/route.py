@@ -1,0 +1,81 @@
+"""Routing one model's attention calls to us, through transformers' attention and mask interfaces."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
+
+from deepspeed_alst.attention.kernels import Scores
+from deepspeed_alst.attention.sharded import Reach, Request
+from deepspeed_alst.memory.split import Attend
+from deepspeed_alst.memory.swap import swapped
+
+_NAME = "deepspeed_alst"
+
+
+class _Route(str):
+    """Our implementation's name, carrying its handler. Not all layers pass keywords on, but all read their config."""
+
+    attend: Attend
+
+
+@contextmanager
+def routed(configs: Iterable[PreTrainedConfig], attend: Attend) -> Iterator[None]:
+    """Inside the block, modules with these configs call `attend`."""
+    route = _Route(_NAME)
+    route.attend = attend
+    with ExitStack() as stack:
+        for config in configs:
+            stack.enter_context(swapped(config, "_attn_implementation_internal", route))
+        yield
+
+
+def _reach(
+    *, config: PreTrainedConfig, local_size: int | None = None, use_vmap: bool = False, **options: Any
+) -> Reach | None:
+    """Stands in for a mask. The model hands it to the layers it is meant for, so no family needs its own rule."""
+    if use_vmap or "allow_is_bidirectional_skip" in options:
+        raise ValueError("This model masks attention in a way that is not causal, windowed or chunked.")
+    if local_size is None:
+        return None
+    window, chunk = (getattr(config, key, None) == local_size for key in ("sliding_window", "attention_chunk_size"))
+    if window == chunk:
+        raise ValueError("Cannot tell sliding_window from attention_chunk_size in this model's config.")
+    return Reach(window=local_size) if window else Reach(chunk=local_size)
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any = None,
+    *,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    is_causal: bool | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    unknown = [name for name, option in options.items() if isinstance(option, Tensor) and name != "position_ids"]
+    if not isinstance(attention_mask, Reach | None):
+        unknown.append("a mask of its own")
+    if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+        unknown.append("is_causal=False")
+    if unknown:
+        raise ValueError(f"{type(module).__name__} calls attention with {', '.join(unknown)}, which cannot be sharded.")
+    kind = query.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else value.dtype
+    q, k, v = (part.squeeze(0).to(dtype) for part in (query, key, value))
+    scores = Scores(q.shape[2] ** -0.5 if scaling is None else scaling, softcap, dropout)
+    route: _Route = module.config._attn_implementation  # type: ignore[union-attr, assignment]
+    out = route.attend(Request(q, k, v, s_aux, scores, attention_mask or Reach()))
+    return out.transpose(0, 1).contiguous()[None], None
+
+
+AttentionInterface.register(_NAME, _attention)
+AttentionMaskInterface.register(_NAME, _reach)

@@ -1,0 +1,1 @@
+"""The fused head and the reduction of losses across ranks."""

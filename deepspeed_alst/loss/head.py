@@ -1,0 +1,85 @@
+"""The output head, fused with what is computed from its logits. One per-token primitive lies under every loss."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from deepspeed_alst.attention.kernels import wide
+from deepspeed_alst.data.documents import IGNORE
+from deepspeed_alst.memory.job import Job, ScalarJob
+from deepspeed_alst.memory.tiles import cut, tile_tokens
+from deepspeed_alst.memory.tiling import along, token_bytes
+from deepspeed_alst.memory.zero import call_gathered
+
+
+class _TargetLogprob(torch.autograd.Function):
+    """Backward turns the saved log-probabilities into the gradient in place, so it runs once, as tiles do."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, with_entropy: bool) -> Tensor:
+        logprobs = logits.log_softmax(-1, dtype=wide(logits.dtype))
+        columns = [logprobs.gather(1, targets[:, None])]
+        if with_entropy:
+            logprobs.clamp_(min=-1e4)  # A logit of minus infinity adds 0 to the entropy, not NaN.
+            columns.append(-logprobs.exp().mul_(logprobs).sum(1, keepdim=True))
+        result = torch.cat(columns, 1)
+        ctx.save_for_backward(logprobs, targets, result)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        logprobs, targets, result = ctx.saved_tensors
+        factor = -grad[:, :1]
+        if result.shape[1] > 1:
+            factor = (logprobs + result[:, 1:]).mul_(-grad[:, 1:]).add_(factor)
+        return logprobs.exp_().mul_(factor).scatter_add_(1, targets[:, None], grad[:, :1]), None, None
+
+
+@dataclass(frozen=True)
+class Head:
+    """Logits are `finish(module(hidden))`. Only labelled tokens are computed, `tile` at a time (see `tile_tokens`)."""
+
+    module: nn.Module
+    finish: Callable[[Tensor], Tensor]
+    tile: bool | int
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """`[tokens, width]` to `[tokens, vocabulary]`."""
+        return self.finish(self.module(hidden))
+
+    def loss(self, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+        """Equals `(F.cross_entropy(logits, targets, reduction="none") * weights).sum()`. `targets` is on the CPU."""
+
+        def tile_loss(hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+            return -(_TargetLogprob.apply(self.logits(hidden), targets, False)[:, 0] * weights).sum()
+
+        return self._run(ScalarJob, tile_loss, "sum", hidden, targets, weights.to(hidden.device))
+
+    def logprobs(self, hidden: Tensor, targets: Tensor, temperature: float, with_entropy: bool) -> Tensor:
+        """`[tokens, 1 or 2]`: the target's log-probability, then the entropy; 0 where there is no target."""
+
+        def tile_logprobs(hidden: Tensor, targets: Tensor) -> Tensor:
+            logits = self.logits(hidden)
+            if temperature != 1:
+                logits = logits.to(wide(logits.dtype)) / temperature
+            return _TargetLogprob.apply(logits, targets, with_entropy)
+
+        return self._run(Job, tile_logprobs, "cat", hidden, targets)
+
+    def _run(
+        self,
+        kind: type[Job],
+        function: Callable[..., Tensor],
+        reduction: str,
+        hidden: Tensor,
+        targets: Tensor,
+        *more: Tensor,
+    ) -> Tensor:
+        rows = (targets != IGNORE).nonzero().flatten().to(hidden.device)
+        fp32_bytes = token_bytes(self.module, hidden) // hidden.element_size() * 4
+        tiles = [rows[part] for part in cut(len(rows), tile_tokens(self.tile, len(rows), fp32_bytes, hidden.device))]
+        job = kind(function, [self.module], tiles, len(hidden), along(0), reduction)
+        return call_gathered([self.module], job, hidden, targets.to(hidden.device), *more)

@@ -1,0 +1,1 @@
+"""Tiling, recomputation and offload."""

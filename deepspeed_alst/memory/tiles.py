@@ -1,0 +1,103 @@
+"""Taking tiles out of nested arguments, and putting tiles of results together."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from deepspeed_alst.attention.kernels import wide
+from deepspeed_alst.parallel.indices import as_slice, pieces
+
+Tile = slice | Tensor  # a run of tokens, or their indices
+Locate = Callable[[Tensor, int], int | None]  # a tensor's token dimension, given the number of tokens
+
+
+def tile_tokens(setting: bool | int, length: int, token_bytes: int, device: torch.device) -> int:
+    """Tokens per tile. `True` sizes the widest tensor of a tile to fill a GPU's cores, or to fit a CPU's cache."""
+    if setting is True:
+        return max((4 << 20 if device.type == "cpu" else 512 << 20) // token_bytes, 512)
+    if setting is not False and setting < 1:
+        raise ValueError(f"A tile must hold at least one token, not {setting}.")
+    return setting or max(length, 1)
+
+
+def cut(length: int, size: int) -> list[slice]:
+    """Tiles over `length` tokens. With no tokens there is one empty tile, so that backward still runs."""
+    return [as_slice(piece) for piece in pieces(range(length), size)] or [slice(0, 0)]
+
+
+def size_of(tile: Tile) -> int:
+    return tile.stop - tile.start if isinstance(tile, slice) else len(tile)
+
+
+def at(dim: int | None, tile: Tile) -> Any:
+    """The index of `tile` in a tensor whose tokens run along `dim`."""
+    return ... if dim is None else (slice(None),) * dim + (tile,)
+
+
+class Nest:
+    """The shape of a nested value, without its tensors, so that holding it keeps no memory."""
+
+    def __init__(self, value: Any) -> None:
+        leaves, self._spec = pytree.tree_flatten(value)
+        self._places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
+        self._leaves = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+
+    def fill(self, tensors: Sequence[Tensor]) -> Any:
+        leaves: list[Any] = list(self._leaves)
+        for place, tensor in zip(self._places, tensors, strict=True):
+            leaves[place] = tensor
+        return pytree.tree_unflatten(leaves, self._spec)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+class Results:
+    """Joins the tiles' results: "cat" along the tokens, "sum", or the "mean" weighted by each tile's tokens."""
+
+    def __init__(self, length: int, locate: Locate, reduction: str) -> None:
+        self._length, self._locate, self._reduction = length, locate, reduction
+        self._wholes: list[Tensor] = []
+        self.dims: list[int | None] = []
+
+    def add(self, tile: Tile, result: Any) -> None:
+        parts = [part.detach() for part in tensors_in(result)]
+        if not self._wholes:
+            self.nest, self._dtypes = Nest(result), [part.dtype for part in parts]
+            self._wholes = [self._room(part, size_of(tile)) for part in parts]
+        for whole, dim, part in zip(self._wholes, self.dims, parts, strict=True):
+            if dim is None:
+                whole.add_(part, alpha=self._weight(tile))
+            else:
+                whole[at(dim, tile)] = part
+
+    def take(self) -> list[Tensor]:
+        wholes, self._wholes = self._wholes, []
+        return [whole.to(dtype) for whole, dtype in zip(wholes, self._dtypes, strict=True)]
+
+    def gradients(self, tile: Tile, grads: Sequence[Tensor]) -> list[Tensor]:
+        """A tile's part of the whole results' gradients."""
+        return [
+            grad * self._weight(tile) if dim is None else grad[at(dim, tile)]
+            for grad, dim in zip(grads, self.dims, strict=True)
+        ]
+
+    def _weight(self, tile: Tile) -> float:
+        return size_of(tile) / max(self._length, 1) if self._reduction == "mean" else 1
+
+    def _room(self, part: Tensor, tokens: int) -> Tensor:
+        if self._reduction != "cat":
+            self.dims.append(None)
+            return torch.zeros_like(part, dtype=wide(part.dtype) if part.is_floating_point() else None)
+        dim = self._locate(part, tokens)
+        if dim is None:
+            raise ValueError(
+                f"A tile of {tokens} tokens gave a result of shape {list(part.shape)}, which has no entry for each "
+                'token. Tile only token-wise functions, and use reduction "sum" or "mean" for totals.'
+            )
+        self.dims.append(dim)
+        return part.new_zeros(*part.shape[:dim], self._length, *part.shape[dim + 1 :])

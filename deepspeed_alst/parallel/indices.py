@@ -1,0 +1,36 @@
+"""Which tokens a rank owns. Pure arithmetic."""
+
+
+def zigzag_spans(length: int, size: int, rank: int) -> tuple[range, ...]:
+    """The positions of `rank` in a sequence padded to `2 * size` chunks: chunks `rank` and `2 * size - 1 - rank`.
+
+    An early and a late chunk together give every rank the same causal work. At size 1 nothing is padded.
+    """
+    if not 0 <= rank < size:
+        raise ValueError(f"Rank {rank} is outside a group of {size}.")
+    if size == 1:
+        return (range(length),)
+    chunk = -(-length // (2 * size))
+    return tuple(range(index * chunk, (index + 1) * chunk) for index in (rank, 2 * size - 1 - rank))
+
+
+def overlap(first: range, second: range) -> range:
+    """The positions in both ranges."""
+    start = max(first.start, second.start)
+    return range(start, max(start, min(first.stop, second.stop)))
+
+
+def even_split(count: int, parts: int) -> list[range]:
+    """`range(count)` in consecutive parts whose lengths differ by one at most."""
+    edges = [-(-count * part // parts) for part in range(parts + 1)]
+    return [range(edges[part], edges[part + 1]) for part in range(parts)]
+
+
+def pieces(span: range, size: int) -> list[range]:
+    """`span` in consecutive pieces of `size`; the last may be shorter."""
+    return [span[start : start + size] for start in range(0, len(span), size)]
+
+
+def as_slice(span: range, origin: int = 0) -> slice:
+    """`span` as an index into a tensor whose first entry is position `origin`."""
+    return slice(span.start - origin, span.stop - origin)

@@ -1,0 +1,81 @@
+"""The object that tells DeepSpeed how ranks are grouped."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import deepspeed
+from deepspeed.accelerator import get_accelerator
+
+from deepspeed_alst.config import Settings, accumulation_steps
+from deepspeed_alst.parallel.groups import Topology, strided_group, world_group
+
+
+def start_distributed() -> None:
+    """Join the launcher's process group, on this rank's device."""
+    get_accelerator().set_device(int(os.environ.get("LOCAL_RANK", 0)))
+    if not deepspeed.comm.is_initialized():
+        if "RANK" not in os.environ and "OMPI_COMM_WORLD_RANK" not in os.environ:
+            raise RuntimeError("No process group is running. Start the program with `deepspeed your_script.py`.")
+        deepspeed.init_distributed()
+
+
+class Mpu:
+    """Pass it to `deepspeed.initialize(mpu=...)`.
+
+    It has no `get_data_parallel_group` on purpose: ZeRO-3 would partition over that group and corrupt the update.
+    """
+
+    # DeepSpeed sums gradients over the ranks of a sequence if this attribute exists.
+    initialize_sequence_parallel = True
+
+    def __init__(self, settings: Settings, config: Mapping[str, Any]) -> None:
+        self.settings = settings
+        self.world = world_group()
+        size, ulysses = settings.size, settings.size // settings.ring_size
+        if self.world.size % size:
+            divisors = [n for n in range(1, self.world.size + 1) if self.world.size % n == 0]
+            raise ValueError(
+                f"sequence_parallel.size {size} must divide the world size {self.world.size}. "
+                f"Use one of {divisors}, or launch a multiple of {size} ranks."
+            )
+        self.topology = Topology(strided_group(size), strided_group(ulysses), strided_group(size // ulysses, ulysses))
+        self.replicas = self.world.size // size
+        self.accumulation_steps = accumulation_steps(config, self.replicas)
+        self._alone = strided_group(1)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Mpu":
+        return self  # A copy of a prepared model stays in the same groups.
+
+    def get_sequence_parallel_group(self) -> Any:
+        return self.topology.sequence.handle
+
+    def get_sequence_parallel_rank(self) -> int:
+        return self.topology.sequence.rank
+
+    def get_sequence_parallel_world_size(self) -> int:
+        return self.topology.sequence.size
+
+    def get_data_parallel_rank(self) -> int:
+        return self.world.rank // self.topology.sequence.size
+
+    def get_data_parallel_world_size(self) -> int:
+        return self.replicas
+
+    def get_sequence_data_parallel_group(self) -> Any:
+        return self.world.handle
+
+    def get_sequence_data_parallel_rank(self) -> int:
+        return self.world.rank
+
+    def get_sequence_data_parallel_world_size(self) -> int:
+        return self.world.size
+
+    def get_model_parallel_group(self) -> Any:
+        return self._alone.handle
+
+    def get_model_parallel_rank(self) -> int:
+        return 0
+
+    def get_model_parallel_world_size(self) -> int:
+        return 1

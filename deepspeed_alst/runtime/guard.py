@@ -1,0 +1,129 @@
+"""What happens when a loss or a gradient is not finite."""
+
+import inspect
+import logging
+from typing import Any
+
+import deepspeed.comm as dist
+import torch
+from deepspeed.runtime.engine import DeepSpeedEngine
+from torch import Tensor, nn
+
+from deepspeed_alst.parallel.collectives import agree
+from deepspeed_alst.parallel.groups import local_device
+from deepspeed_alst.parallel.mpu import Mpu
+
+MOST_SKIPS_IN_A_ROW = 10
+_GUARD = "_step_guard"
+_CURE = 'Check the data and the learning rate, or set sequence_parallel.on_nonfinite to "skip".'
+logger = logging.getLogger("deepspeed_alst")
+
+
+class LossWatch:
+    """The checks around each training pass of `root`, the module that was given to `prepare`."""
+
+    def __init__(self, root: nn.Module, mpu: Mpu, fp16: bool) -> None:
+        self._root, self._mpu, self._fp16 = root, mpu, fp16
+        self._passes = 0
+
+    def before(self) -> None:
+        engine, settings = self._engine(), self._mpu.settings
+        if engine is None:
+            return
+        if engine.sequence_parallel_size != settings.size:
+            raise ValueError(
+                "The engine does not know about sequence parallelism, so it would scale gradients wrongly. "
+                "Pass the result of prepare() to deepspeed.initialize(mpu=...)."
+            )
+        if settings.on_nonfinite == "skip" and _GUARD not in vars(engine):
+            raise ValueError('on_nonfinite "skip" needs deepspeed_alst.guard_steps(engine) after deepspeed.initialize.')
+
+    def after(self, local: Tensor | None, loss: Tensor | None, error: Exception | None) -> None:
+        """Collective. `local` is this rank's part of `loss`, which shows where a fault began."""
+        engine = self._engine()
+        step = (engine.global_steps if engine else self._passes // self._mpu.accumulation_steps) + 1
+        self._passes += 1
+        watching = self._mpu.settings.on_nonfinite == "raise" and not self._fp16
+        flags = [watching and value is not None and not value.isfinite().item() for value in (local, loss)]
+        for column in zip(*agree(self._mpu.world, error, flags), strict=True):
+            if any(column):
+                ranks = ", ".join(f"rank {rank}" for rank, flag in enumerate(column) if flag)
+                raise FloatingPointError(f"The loss is NaN or infinite at step {step} on {ranks}. {_CURE}")
+
+    def _engine(self) -> DeepSpeedEngine | None:
+        """An engine leaves no reference on its module but the one in its forward hook."""
+        for hook in reversed(self._root._forward_pre_hooks.values()):
+            if getattr(hook, "__module__", None) == DeepSpeedEngine.__module__:
+                engine = inspect.getclosurevars(hook).nonlocals.get("self")
+                if getattr(engine, "module", None) is self._root:
+                    return engine
+        return None
+
+
+def guard_steps(engine: DeepSpeedEngine) -> None:
+    """Apply `on_nonfinite` to gradients and to any loss given to `engine.backward`.
+
+    A bad step changes neither weights nor optimizer state, and adds one to `engine.skipped_steps`. Under fp16 this does
+    nothing, as the loss scaler already skips such steps.
+    """
+    if not isinstance(getattr(engine, "mpu", None), Mpu):
+        raise ValueError("guard_steps takes an engine made by deepspeed.initialize(mpu=prepare(model, config)).")
+    if _GUARD not in vars(engine):
+        active = engine.mpu.settings.on_nonfinite != "ignore" and not uses_fp16(engine.config)
+        vars(engine)[_GUARD] = _StepGuard(engine) if active and engine.optimizer is not None else None
+
+
+def uses_fp16(config: dict[str, Any]) -> bool:
+    autocast = config.get("torch_autocast", {})
+    scaled_autocast = autocast.get("enabled") and str(autocast.get("dtype")) in ("float16", "fp16", "torch.float16")
+    return config.get("fp16", {}).get("enabled") is True or bool(scaled_autocast)
+
+
+class _StepGuard:
+    """Drops steps through DeepSpeed's overflow path, which knows each stage's buffers."""
+
+    def __init__(self, engine: DeepSpeedEngine) -> None:
+        self._engine, self._skips_in_a_row = engine, 0
+        self._bad_loss = torch.zeros((), dtype=torch.bool, device=local_device())
+        self._backward, self._take_step = engine.backward, engine._take_model_step
+        engine.backward, engine._take_model_step = self.backward, self.take_step
+        if hasattr(engine.optimizer, "check_grad_overflow"):
+            engine.optimizer.check_grad_overflow = True
+        if isinstance(engine.optimizer, torch.optim.Optimizer) and engine.optimizer is engine.basic_optimizer:
+            self._step, engine.optimizer.step = engine.optimizer.step, self.plain_step
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
+        finite = loss.detach().isfinite().all()
+        self._bad_loss |= ~finite
+        # A bad loss can have finite gradients. Spoil them, so that the step is dropped all the same.
+        return self._backward(loss * torch.where(finite, 1.0, torch.nan).to(loss.dtype), *args, **kwargs)
+
+    def plain_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Without ZeRO in fp32 the engine calls the optimizer itself, and reads `overflow` off it."""
+        grads = [param.grad for param in self._engine.module.parameters() if param.grad is not None]
+        bad = (~torch.nn.utils.get_total_norm(grads).isfinite()).float().to(local_device())
+        dist.all_reduce(bad)
+        self._engine.optimizer.overflow = bool(bad)
+        return None if bad else self._step(*args, **kwargs)
+
+    def take_step(self, *args: Any, **kwargs: Any) -> None:
+        engine = self._engine
+        self._take_step(*args, **kwargs)
+        if engine.was_step_applied():
+            self._skips_in_a_row = 0
+            return
+        flags = agree(engine.mpu.world, None, [bool(self._bad_loss)])
+        self._bad_loss.zero_()
+        ranks = ", ".join(f"rank {rank}" for rank, (flag,) in enumerate(flags) if flag)
+        fault = f"is NaN or infinite at step {engine.global_steps}"
+        fault = f"The loss {fault} on {ranks}" if ranks else f"A gradient {fault}"
+        self._skips_in_a_row += 1
+        if engine.mpu.settings.on_nonfinite == "raise":
+            raise FloatingPointError(f"{fault}. No weight was changed. {_CURE}")
+        if self._skips_in_a_row >= MOST_SKIPS_IN_A_ROW:
+            raise FloatingPointError(
+                f"{fault}, and that makes {self._skips_in_a_row} skipped steps in a row. "
+                "Resume from an earlier checkpoint with a lower learning rate, or check the data."
+            )
+        if engine.global_rank == 0:
+            logger.warning("%s. The step is skipped (%d so far).", fault, engine.skipped_steps)

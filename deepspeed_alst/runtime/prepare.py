@@ -1,0 +1,99 @@
+"""From a model and a config to a model that trains on shards."""
+
+import inspect
+import os
+import tempfile
+import warnings
+from typing import Any
+
+import deepspeed
+import torch
+from torch import nn
+
+from deepspeed_alst.config import ConfigSource, Settings, load_config, read_settings
+from deepspeed_alst.data.loader import wrap_loader
+from deepspeed_alst.hf.families import check_model
+from deepspeed_alst.hf.parts import language_model
+from deepspeed_alst.hf.patch import Patch
+from deepspeed_alst.parallel.collectives import gather_objects, together
+from deepspeed_alst.parallel.groups import world_group
+from deepspeed_alst.parallel.mpu import Mpu, start_distributed
+from deepspeed_alst.runtime.guard import LossWatch, guard_steps, uses_fp16
+
+_BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+
+
+def prepare(model: nn.Module, config: ConfigSource) -> Mpu:
+    """Make this model instance take whole batches and run on shards. Returns the mpu for `deepspeed.initialize`.
+
+    `config` is whatever `deepspeed.initialize` accepts. Every rank must call this, and all raise if one does.
+    """
+    start_distributed()
+    with together(world_group()):
+        config = load_config(config)
+        settings, inner = read_settings(config), language_model(model)
+        check_model(inner, settings)
+        _check_offload_folder(settings.activation_offload.nvme_path)
+    _check_same_everywhere(settings, config)
+    mpu = Mpu(settings, config)
+    Patch(inner, mpu, LossWatch(model, mpu, uses_fp16(config)))
+    _use_expandable_segments()
+    if settings.debug_skip_attention:
+        warnings.warn("debug_skip_attention is on: only the last layer attends, so the loss is wrong.", stacklevel=2)
+    return mpu
+
+
+def initialize(*args: Any, **kwargs: Any) -> tuple[Any, Any, Any, Any]:
+    """`deepspeed.initialize`, with `prepare`, `guard_steps` and `wrap_loader` applied."""
+    call = inspect.signature(deepspeed.initialize).bind(*args, **kwargs).arguments
+    if call.get("mpu") is not None:
+        raise ValueError("deepspeed_alst.initialize makes its own mpu. Remove the mpu argument.")
+    from_flags = getattr(call.get("args"), "deepspeed_config", None)
+    config = call.get("config") or call.get("config_params") or from_flags
+    if config is None or call.get("model") is None:
+        raise ValueError("deepspeed_alst.initialize needs a model and a config.")
+    launch = {key: call[key] for key in ("distributed_port", "dist_init_required") if key in call}
+    if launch:
+        deepspeed.init_distributed(**launch)
+    mpu = prepare(call["model"], config)
+    if from_flags is None:
+        call["config"] = load_config(config)
+    engine, optimizer, loader, scheduler = deepspeed.initialize(**{**call, "mpu": mpu})
+    guard_steps(engine)
+    return engine, optimizer, None if loader is None else wrap_loader(loader, mpu), scheduler
+
+
+def _check_same_everywhere(settings: Settings, config: dict[str, Any]) -> None:
+    zero = config.get("zero_optimization")
+    mine = {
+        **settings.model_dump(exclude={"activation_offload"}),
+        **{key: config.get(key) for key in _BATCH_KEYS},
+        "activation_offload": settings.activation_offload.device,
+        "zero_optimization.stage": zero.get("stage") if isinstance(zero, dict) else zero,
+        **{key: config.get(key, {}).get("enabled") for key in ("fp16", "bf16")},
+    }
+    first, *others = gather_objects(mine, world_group())
+    for rank, theirs in enumerate(others, 1):
+        for key in (key for key in first if first[key] != theirs[key]):
+            raise ValueError(
+                f"The config differs between ranks: {key} is {first[key]!r} on rank 0 and {theirs[key]!r} on "
+                f"rank {rank}. Give every node the same file."
+            )
+
+
+def _check_offload_folder(folder: str | None) -> None:
+    if folder is not None:
+        try:
+            os.makedirs(folder, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise ValueError(
+                f"Cannot write to activation_offload.nvme_path: {error}. Name a writable folder."
+            ) from None
+
+
+def _use_expandable_segments() -> None:
+    """Lengths that change from step to step would otherwise fragment the CUDA allocator's memory."""
+    chosen = any(os.environ.get(name) for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"))
+    if torch.cuda.is_available() and not chosen:
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")

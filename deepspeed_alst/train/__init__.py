@@ -1,0 +1,1 @@
+"""The training command: `deepspeed --module deepspeed_alst.train`."""

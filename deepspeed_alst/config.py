@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import hjson
+import torch
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 SECTION = "sequence_parallel"
@@ -99,7 +100,25 @@ def read_settings(config: Mapping[str, Any]) -> Settings:
     except ValidationError as error:
         raise ValueError(" ".join(dict.fromkeys(map(_explain, error.errors())))) from None
     _refuse_other_parallelism(config)
+    fp16 = config.get("fp16", {})
+    if fp16.get("enabled") is True and fp16.get("loss_scale") != 1 and not zero_stage(config):
+        raise ValueError(
+            "At ZeRO stage 0 DeepSpeed divides fp16 gradients by a loss scale that it never applied, so updates come "
+            "out too small. Use stage 1 or higher, or bf16."
+        )
     return settings
+
+
+def zero_stage(config: Mapping[str, Any]) -> int:
+    zero = config.get("zero_optimization", {})
+    return zero.get("stage", 0) if isinstance(zero, Mapping) else int(zero)
+
+
+def weight_dtype(config: Mapping[str, Any]) -> torch.dtype:
+    for key, dtype in (("bf16", torch.bfloat16), ("bfloat16", torch.bfloat16), ("fp16", torch.float16)):
+        if config.get(key, {}).get("enabled"):
+            return dtype
+    return torch.float32
 
 
 def accumulation_steps(config: Mapping[str, Any], replicas: int) -> int:

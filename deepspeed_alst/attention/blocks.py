@@ -5,10 +5,10 @@ Only blocks with a visible pair are listed, so work follows the documents' own l
 
 import bisect
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from deepspeed_alst.parallel.indices import as_slice, overlap, pieces
+from deepspeed_alst.parallel.indices import as_slice, overlap, pieces, with_origins
 
 
 @dataclass(frozen=True)
@@ -48,13 +48,13 @@ def plan_rows(
     """Blocks of at most `height` by `width`. Spans are places in the sequence; slices index the spans laid end to end."""
     reach = window or boundaries[-1]
     rows = []
-    for span, origin in _with_origins(query_spans):
+    for span, origin in with_origins(query_spans):
         for index in range(bisect.bisect_right(boundaries, span.start) - 1, bisect.bisect_left(boundaries, span.stop)):
             document = range(boundaries[index], boundaries[index + 1])
             for queries in pieces(overlap(document, span), height):
                 earlier = range(max(document.start, queries.start - reach + 1), queries.start)
                 blocks = []
-                for key_span, key_origin in _with_origins(key_spans):
+                for key_span, key_origin in with_origins(key_spans):
                     found = [(queries, queries)] if key_span == span else []
                     for keys in pieces(overlap(earlier, key_span), width):
                         # Queries that see all these keys, then those whose window ends among them.
@@ -89,10 +89,3 @@ def _merged(run: list[Row]) -> Row:
     span = slice(run[0].queries.start, run[-1].queries.stop)
     left = next((row.blocks[0].left for row in run if row.blocks[0].left is not None), None)
     return Row(span, [Block(span, span, True, left, (0, *(row.queries.stop - span.start for row in run)))])
-
-
-def _with_origins(spans: Sequence[range]) -> Iterator[tuple[range, int]]:
-    offset = 0
-    for span in spans:
-        yield span, span.start - offset
-        offset += len(span)

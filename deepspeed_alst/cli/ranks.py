@@ -74,6 +74,7 @@ def _serve(pipe: Connection, rank: int, size: int, port: int) -> None:
     import torch
 
     torch.set_num_threads(1)
+    multiprocessing.set_start_method("fork", force=True)  # for data loaders, as under the launcher
     # This op serves inference only, and takes minutes to compile.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed("gloo", verbose=False)

@@ -24,6 +24,7 @@ _LIMITS = {
     ".*num_(local_)?experts|n_routed_experts|zero_expert_num": 4,
     ".*num_(global_)?(key_value|kv|key)_heads|kv_n_heads|num_query_groups": 2,
     "mamba_(n|num)_heads|n_mamba_heads": 8,
+    "attention_hidden_size": 128,
     ".*_heads|n_head": 4,
     "qk_rope_head_dim|rotary_dim|v_head_dim": 8,
     "qk_head_dim": 24,
@@ -34,6 +35,13 @@ _LIMITS = {
     ".*_rank|.*_state|.*state_size|hidden_size_per_layer_input|block_multiple_of|router_hidden_size": 16,
     "max_window_layers|attn_layer_period|layer_group_size": 2,
     "attn_layer_offset": 1,
+}
+_WHEN_UNSET = {
+    "head_dim": 16,
+    "num_key_value_heads": 2,
+    "num_experts_per_tok": 2,
+    "n_routed_experts": 4,
+    "n_shared_experts": 1,
 }
 
 
@@ -72,8 +80,13 @@ def _shrink(values: dict[str, Any]) -> dict[str, Any]:
             values[key] = min(value, len(kept))
         elif isinstance(value, int) and not isinstance(value, bool):
             values[key] = _shrink_number(str(key), value)
-    if "kv_lora_rank" in values and "num_key_value_heads" in values:  # Latent attention has no grouped heads.
+    # Some default configs leave these to the checkpoint.
+    values.update({key: value for key, value in _WHEN_UNSET.items() if key in values and values[key] is None})
+    if "kv_lora_rank" in values:  # Latent attention has no grouped heads, and `head_dim` is its rotary part.
         values["num_key_value_heads"] = values["num_attention_heads"]
+        values.update({"head_dim": values["qk_rope_head_dim"]} if "head_dim" in values else {})
+    if values.get("mamba_d_ssm"):
+        values["mamba_d_head"] = values["mamba_d_ssm"] // values["mamba_n_heads"]
     if values.get("is_decoder") is False:
         values["is_decoder"] = True
     return values

@@ -6,7 +6,7 @@ from torch import Tensor
 from deepspeed_alst.data.documents import Documents
 from deepspeed_alst.parallel.collectives import assemble
 from deepspeed_alst.parallel.groups import Topology
-from deepspeed_alst.parallel.indices import zigzag_spans
+from deepspeed_alst.parallel.indices import span_indices, zigzag_spans
 
 
 class Layout:
@@ -29,8 +29,7 @@ class Layout:
     def owned(self) -> Tensor:
         """`[shard]`: the places in the sequence of this rank's tokens."""
         ring, ulysses = self.topology.ring, self.topology.ulysses
-        spans = zigzag_spans(self.length, ring.size, ring.rank)
-        return torch.cat([torch.arange(span.start, span.stop) for span in spans]).chunk(ulysses.size)[ulysses.rank]
+        return span_indices(zigzag_spans(self.length, ring.size, ring.rank)).chunk(ulysses.size)[ulysses.rank]
 
     def indices_in_documents(self) -> Tensor:
         """`[1, shard]`: how many tokens of its document come before each of this rank's."""

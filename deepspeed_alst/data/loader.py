@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 
 from deepspeed_alst.data.documents import BOUNDARY_KEYS, IGNORE, find_documents
 from deepspeed_alst.data.fingerprint import fingerprint
 from deepspeed_alst.parallel.collectives import agree, gather_ints, gather_objects, together
+from deepspeed_alst.parallel.groups import Group
 from deepspeed_alst.parallel.mpu import Mpu
 
 _LABEL_KEYS = ("labels", "shift_labels")
@@ -78,7 +80,7 @@ class StepLoader:
     def _replica_batches(self) -> Iterator[Any]:
         """This replica's batches. Every rank draws until all have run out, so that the collectives match."""
         mpu, group = self._mpu, self._mpu.topology.sequence
-        draws = iter(self.loader)
+        draws = (batch for batch in self.loader)  # DeepSpeed's loader would start over at each iter().
         while True:
             error, drawn = None, []
             try:
@@ -87,7 +89,7 @@ class StepLoader:
                 error = caught
             if self._source == "rank":
                 agree(group, error)
-                drawn = [batch for batches in gather_objects(_on_cpu(drawn), group) for batch in batches]
+                drawn = pool_batches(drawn, group)
             elif len({report[0] for report in agree(self._sharing, error, [fingerprint(drawn)])}) > 1:
                 raise ValueError(
                     f"Ranks {list(self._sharing.ranks)} should draw the same batches but drew different ones. "
@@ -98,8 +100,14 @@ class StepLoader:
             yield from drawn[mpu.get_data_parallel_rank() :: mpu.replicas] if self._source == "world" else drawn
 
     @property
-    def _sharing(self) -> Any:
+    def _sharing(self) -> Group:
         return self._mpu.world if self._source == "world" else self._mpu.topology.sequence
+
+
+def pool_batches(batches: list[Any], group: Group) -> list[Any]:
+    """The batches of all ranks of the group, on the CPU, in rank order."""
+    plain = [dict(batch) if isinstance(batch, Mapping) else batch for batch in batches]
+    return [batch for part in gather_objects(tree_map_only(Tensor, Tensor.cpu, plain), group) for batch in part]
 
 
 def count_labels(batch: Mapping[str, Any], reduction: str) -> int:
@@ -132,11 +140,6 @@ def _filler(batch: Any) -> dict[str, Any]:
             if "attention_mask" in batch:
                 filler["attention_mask"] = torch.ones_like(filler[key])
     return filler
-
-
-def _on_cpu(batches: list[Any]) -> list[Any]:
-    plain = [dict(batch) if isinstance(batch, Mapping) else batch for batch in batches]
-    return torch.utils._pytree.tree_map_only(Tensor, Tensor.cpu, plain)
 
 
 def _sampler(loader: Any) -> Any:

@@ -1,14 +1,18 @@
 """Refusing models that are not known to train exactly."""
 
+import copy
 import json
+import re
 from importlib import resources
 
-from transformers import PreTrainedModel
+import torch
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from deepspeed_alst.attention.heads import smallest_ring
 from deepspeed_alst.config import Settings
-from deepspeed_alst.hf.parts import find_parts
+from deepspeed_alst.hf.parts import find_parts, mixers_of
+from deepspeed_alst.hf.whole import indexes_tokens
 
 TABLE = "families.json"
 EXACT = "exact"
@@ -31,7 +35,9 @@ def check_model(model: PreTrainedModel, settings: Settings) -> None:
                 "Check it with `deepspeed-alst verify MODEL`; if that passes, set "
                 "sequence_parallel.allow_unverified_model to true."
             )
-    find_parts(model)
+    layers = find_parts(model).layers
+    if not model._can_set_attn_implementation() and not all(map(mixers_of, layers)):
+        raise ValueError(f"{name} mixes tokens in its own code, outside transformers' attention interface.")
     if vars(model).get("_loss_function", ForCausalLMLoss) is not ForCausalLMLoss:
         raise ValueError("A custom loss_function would see one shard. Compute that loss from logits or token_logprobs.")
     if not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", None) in (True, "all"):
@@ -49,3 +55,25 @@ def check_model(model: PreTrainedModel, settings: Settings) -> None:
             f"sequence_parallel.size {settings.size} with ring_size {settings.ring_size} needs more than the {heads} "
             f"attention heads of {name}. Set ring_size to {smallest_ring(settings.size, heads)}."
         )
+
+
+def check_attention_only(config: PreTrainedConfig) -> None:
+    """Raise `ValueError` unless sharding attention alone, with no say over the rest of the model, is exact."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(copy.deepcopy(config), attn_implementation="eager")
+    check_model(model, Settings(activation_checkpointing=False))
+    layers = find_parts(model).layers
+    obstacles = {
+        "recurrent or convolution layers": any(map(mixers_of, layers)),
+        "a scale that depends on a token's index": any(map(indexes_tokens, layers)),
+        "a router balance loss": getattr(config, "output_router_logits", False),
+        "a rotary embedding that depends on the length": re.search(
+            "'(dynamic|longrope)'", str(getattr(config, "rope_parameters", ""))
+        ),
+    }
+    for obstacle, present in obstacles.items():
+        if present:
+            raise ValueError(
+                f"{type(model).__name__} has {obstacle}, which pre-sharded batches cannot train exactly. "
+                "Use deepspeed_alst.prepare, which can."
+            )

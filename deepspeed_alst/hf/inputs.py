@@ -24,7 +24,7 @@ _CONSUMED = (
 
 @dataclass(frozen=True)
 class LogprobQuery:
-    """Passed to a prepared model as `logprob_query`, it makes the model return log-probabilities as its logits."""
+    """Passed to a prepared model as `logprob_query`, it makes the model return `Head.logprobs` as its logits."""
 
     temperature: float
     with_entropy: bool

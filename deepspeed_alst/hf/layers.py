@@ -23,7 +23,7 @@ from deepspeed_alst.memory.replay import forked_rng
 from deepspeed_alst.memory.split import Attend, SplitJob
 from deepspeed_alst.memory.swap import swapped
 from deepspeed_alst.memory.tiles import Nest, at, cut, tensors_in, tile_tokens
-from deepspeed_alst.memory.tiling import token_bytes
+from deepspeed_alst.memory.tiling import widest
 from deepspeed_alst.memory.zero import standing_in, without_zero_hooks
 
 Forward = Callable[..., Any]
@@ -102,7 +102,9 @@ class LayerRunner:
 
     def _tiles(self, module: nn.Module, hidden: Tensor) -> list[slice]:
         length = self.layout.shard_length
-        return cut(length, tile_tokens(self.settings.tiled_mlp, length, token_bytes(module, hidden), hidden.device))
+        return cut(
+            length, tile_tokens(self.settings.tiled_mlp, length, widest(module) * hidden.itemsize, hidden.device)
+        )
 
     def _count_attention_calls(self, layer: nn.Module, run: Forward, inputs: Any) -> int:
         """Found once, by running the layer on one token."""

@@ -9,7 +9,6 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.modeling_flash_attention_utils import lazy_import_flash_attention
 
 from deepspeed_alst.attention.choice import KernelChoice
 from deepspeed_alst.attention.sharded import ShardedSequence
@@ -17,6 +16,7 @@ from deepspeed_alst.data.fingerprint import fingerprint
 from deepspeed_alst.hf.inputs import ShardedInputs
 from deepspeed_alst.hf.layers import LayerRunner
 from deepspeed_alst.hf.parts import find_parts, language_model
+from deepspeed_alst.hf.route import flash_function
 from deepspeed_alst.hf.sharded_pass import ShardedPass
 from deepspeed_alst.memory.offload import Offload
 from deepspeed_alst.memory.swap import swapped
@@ -43,7 +43,7 @@ class Patch:
     def __init__(self, model: PreTrainedModel, mpu: Mpu, watch: Watch) -> None:
         earlier = vars(model).get(_ATTRIBUTE)
         self.model, self.mpu, self.watch = model, mpu, watch
-        self.kernels = KernelChoice(_flash_function(model))
+        self.kernels = KernelChoice(flash_function(model.config.get_text_config()._attn_implementation))
         self._attention_calls: dict[nn.Module, int] = {}
         self._inside = False
         self._forward: Callable[..., Any] = earlier._forward if earlier else model.forward
@@ -155,11 +155,3 @@ def _method(model: nn.Module, original: Callable[..., Any], name: str) -> Any:
     del method.__wrapped__  # type: ignore[attr-defined]  # Unwrapping must not lead past the patch.
     method.__signature__ = signature.replace(parameters=[own, *signature.parameters.values()])  # type: ignore[attr-defined]
     return types.MethodType(method, model)
-
-
-def _flash_function(model: PreTrainedModel) -> Callable[..., Any] | None:
-    """The variable-length function of the flash back end or hub kernel that the model was loaded with."""
-    name = model.config.get_text_config()._attn_implementation or ""
-    if not torch.cuda.is_available() or not ("flash" in name or "/" in name):
-        return None
-    return lazy_import_flash_attention(name)[0][1]

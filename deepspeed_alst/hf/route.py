@@ -1,19 +1,24 @@
 """Routing one model's attention calls to us, through transformers' attention and mask interfaces."""
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
+from transformers.modeling_flash_attention_utils import lazy_import_flash_attention
 
 from deepspeed_alst.attention.kernels import Scores
 from deepspeed_alst.attention.sharded import Reach, Request
+from deepspeed_alst.data.documents import BOUNDARY_KEYS
 from deepspeed_alst.memory.split import Attend
 from deepspeed_alst.memory.swap import swapped
 
 _NAME = "deepspeed_alst"
+# Models pass these on to attention, which has no use for them.
+_UNUSED = ("position_ids", "labels", "shift_labels", "num_items_in_batch", *BOUNDARY_KEYS)
 
 
 class _Route(str):
@@ -33,12 +38,19 @@ def routed(configs: Iterable[PreTrainedConfig], attend: Attend) -> Iterator[None
         yield
 
 
-def _reach(
+def flash_function(implementation: str | None) -> Callable[..., Any] | None:
+    """The variable-length function of a flash back end or hub kernel. Other back ends use torch's kernels."""
+    if not torch.cuda.is_available() or not re.search("flash|/", implementation or ""):
+        return None
+    return lazy_import_flash_attention(implementation)[0][1]
+
+
+def read_reach(
     *, config: PreTrainedConfig, local_size: int | None = None, use_vmap: bool = False, **options: Any
 ) -> Reach | None:
     """Stands in for a mask. The model hands it to the layers it is meant for, so no family needs its own rule."""
     if use_vmap or "allow_is_bidirectional_skip" in options:
-        raise ValueError("This model masks attention in a way that is not causal, windowed or chunked.")
+        raise ValueError("This model builds a bidirectional or custom attention mask, which cannot be sharded.")
     if local_size is None:
         return None
     window, chunk = (getattr(config, key, None) == local_size for key in ("sliding_window", "attention_chunk_size"))
@@ -47,7 +59,7 @@ def _reach(
     return Reach(window=local_size) if window else Reach(chunk=local_size)
 
 
-def _attention(
+def read_request(
     module: nn.Module,
     query: Tensor,
     key: Tensor,
@@ -60,8 +72,9 @@ def _attention(
     s_aux: Tensor | None = None,
     is_causal: bool | None = None,
     **options: Any,
-) -> tuple[Tensor, None]:
-    unknown = [name for name, option in options.items() if isinstance(option, Tensor) and name != "position_ids"]
+) -> Request:
+    """The arguments of transformers' attention interface, for a batch of one row."""
+    unknown = [name for name, option in options.items() if isinstance(option, Tensor) and name not in _UNUSED]
     if not isinstance(attention_mask, Reach | None):
         unknown.append("a mask of its own")
     if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
@@ -72,10 +85,13 @@ def _attention(
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else value.dtype
     q, k, v = (part.squeeze(0).to(dtype) for part in (query, key, value))
     scores = Scores(q.shape[2] ** -0.5 if scaling is None else scaling, softcap, dropout)
-    route: _Route = module.config._attn_implementation  # type: ignore[union-attr, assignment]
-    out = route.attend(Request(q, k, v, s_aux, scores, attention_mask or Reach()))
+    return Request(q, k, v, s_aux, scores, attention_mask or Reach())
+
+
+def _attention(module: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+    out = module.config._attn_implementation.attend(read_request(module, *args, **kwargs))
     return out.transpose(0, 1).contiguous()[None], None
 
 
 AttentionInterface.register(_NAME, _attention)
-AttentionMaskInterface.register(_NAME, _reach)
+AttentionMaskInterface.register(_NAME, read_reach)

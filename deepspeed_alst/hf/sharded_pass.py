@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -96,8 +95,7 @@ class ShardedPass:
         assert query is not None
         local = head.logprobs(hidden, self._inputs.targets, query.temperature, query.with_entropy)
         self.local_result = local.detach().sum()
-        # A position predicts the next token, and the entry belongs to that token.
-        return F.pad(self._layout.unshard(local)[:, :-1], (0, 0, 1, 0))
+        return self._layout.unshard(local)
 
     def _logits(self, logits: DeferredLogits) -> Tensor:
         (head, hidden), layout = self._head(logits), self._layout

@@ -11,7 +11,7 @@ from deepspeed_alst.attention.kernels import wide
 from deepspeed_alst.data.documents import IGNORE
 from deepspeed_alst.memory.job import Job, ScalarJob
 from deepspeed_alst.memory.tiles import cut, tile_tokens
-from deepspeed_alst.memory.tiling import along, token_bytes
+from deepspeed_alst.memory.tiling import along, widest
 from deepspeed_alst.memory.zero import call_gathered
 
 
@@ -25,6 +25,7 @@ class _TargetLogprob(torch.autograd.Function):
         if with_entropy:
             logprobs.clamp_(min=-1e4)  # A logit of minus infinity adds 0 to the entropy, not NaN.
             columns.append(-logprobs.exp().mul_(logprobs).sum(1, keepdim=True))
+            columns.append((logprobs.argmax(1) == targets)[:, None].to(logprobs.dtype))
         result = torch.cat(columns, 1)
         ctx.save_for_backward(logprobs, targets, result)
         return result
@@ -34,7 +35,7 @@ class _TargetLogprob(torch.autograd.Function):
         logprobs, targets, result = ctx.saved_tensors
         factor = -grad[:, :1]
         if result.shape[1] > 1:
-            factor = (logprobs + result[:, 1:]).mul_(-grad[:, 1:]).add_(factor)
+            factor = (logprobs + result[:, 1:2]).mul_(-grad[:, 1:2]).add_(factor)
         return logprobs.exp_().mul_(factor).scatter_add_(1, targets[:, None], grad[:, :1]), None, None
 
 
@@ -59,7 +60,10 @@ class Head:
         return self._run(ScalarJob, tile_loss, "sum", hidden, targets, weights.to(hidden.device))
 
     def logprobs(self, hidden: Tensor, targets: Tensor, temperature: float, with_entropy: bool) -> Tensor:
-        """`[tokens, 1 or 2]`: the target's log-probability, then the entropy; 0 where there is no target."""
+        """`[tokens, 1 or 3]`: the target's log-probability, then the entropy and whether the target is the likeliest.
+
+        Tokens without a target get zeros.
+        """
 
         def tile_logprobs(hidden: Tensor, targets: Tensor) -> Tensor:
             logits = self.logits(hidden)
@@ -79,7 +83,7 @@ class Head:
         *more: Tensor,
     ) -> Tensor:
         rows = (targets != IGNORE).nonzero().flatten().to(hidden.device)
-        fp32_bytes = token_bytes(self.module, hidden) // hidden.element_size() * 4
+        fp32_bytes = widest(self.module) * 4
         tiles = [rows[part] for part in cut(len(rows), tile_tokens(self.tile, len(rows), fp32_bytes, hidden.device))]
         job = kind(function, [self.module], tiles, len(hidden), along(0), reduction)
         return call_gathered([self.module], job, hidden, targets.to(hidden.device), *more)

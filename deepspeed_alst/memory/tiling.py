@@ -32,7 +32,7 @@ def tiled_compute(
 
 def tiled_mlp(mlp: nn.Module, hidden: Tensor, tile_size: int | None = None) -> Any:
     """Equals `mlp(hidden)` for `hidden` of shape `[..., seq, width]`. By default tiles are sized by bytes."""
-    size = tile_tokens(True if tile_size is None else tile_size, 0, token_bytes(mlp, hidden), hidden.device)
+    size = tile_tokens(True if tile_size is None else tile_size, 0, widest(mlp) * hidden.itemsize, hidden.device)
     return tiled_compute(mlp, hidden, tile_size=size, dim=hidden.dim() - 2)
 
 
@@ -63,10 +63,9 @@ def tiled_loss(
     return total if reduction == "sum" else total / (labels != IGNORE).sum().clamp(min=1)
 
 
-def token_bytes(module: nn.Module, hidden: Tensor) -> int:
-    """About the size of one token in the module's widest activation."""
-    shapes = [getattr(param, "ds_shape", param.shape) for param in module.parameters()]
-    return max([hidden.shape[-1], *(size for shape in shapes for size in shape)]) * hidden.element_size()
+def widest(module: nn.Module) -> int:
+    """About the width of the module's widest activation."""
+    return max([1, *(size for param in module.parameters() for size in getattr(param, "ds_shape", param.shape))])
 
 
 def along(dim: int) -> Locate:

@@ -1,5 +1,10 @@
 """Which tokens a rank owns. Pure arithmetic."""
 
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
 
 def zigzag_spans(length: int, size: int, rank: int) -> tuple[range, ...]:
     """The positions of `rank` in a sequence padded to `2 * size` chunks: chunks `rank` and `2 * size - 1 - rank`.
@@ -12,6 +17,19 @@ def zigzag_spans(length: int, size: int, rank: int) -> tuple[range, ...]:
         return (range(length),)
     chunk = -(-length // (2 * size))
     return tuple(range(index * chunk, (index + 1) * chunk) for index in (rank, 2 * size - 1 - rank))
+
+
+def span_indices(spans: Sequence[range]) -> Tensor:
+    """The positions of the spans, end to end."""
+    return torch.cat([torch.arange(span.start, span.stop) for span in spans])
+
+
+def with_origins(spans: Sequence[range]) -> Iterator[tuple[range, int]]:
+    """Each span, and what to subtract from its positions to index the spans laid end to end."""
+    offset = 0
+    for span in spans:
+        yield span, span.start - offset
+        offset += len(span)
 
 
 def overlap(first: range, second: range) -> range:

@@ -35,4 +35,5 @@ def token_logprobs(
         labels = labels.masked_fill(mask.to(labels.device) == 0, IGNORE)
     query = LogprobQuery(temperature, return_entropy)
     values = engine(**{**batch, "return_dict": True}, input_ids=input_ids, labels=labels, logprob_query=query).logits
-    return values.unbind(-1) if return_entropy else values[..., 0]
+    values = nn.functional.pad(values[:, :-1], (0, 0, 1, 0))  # from the position that predicts to the token it predicts
+    return (values[..., 0], values[..., 1]) if return_entropy else values[..., 0]

@@ -10,7 +10,7 @@ import deepspeed
 import torch
 from torch import nn
 
-from deepspeed_alst.config import ConfigSource, Settings, load_config, read_settings
+from deepspeed_alst.config import ConfigSource, Settings, load_config, read_settings, weight_dtype, zero_stage
 from deepspeed_alst.data.loader import wrap_loader
 from deepspeed_alst.hf.families import check_model
 from deepspeed_alst.hf.parts import language_model
@@ -64,13 +64,12 @@ def initialize(*args: Any, **kwargs: Any) -> tuple[Any, Any, Any, Any]:
 
 
 def _check_same_everywhere(settings: Settings, config: dict[str, Any]) -> None:
-    zero = config.get("zero_optimization")
     mine = {
         **settings.model_dump(exclude={"activation_offload"}),
         **{key: config.get(key) for key in _BATCH_KEYS},
         "activation_offload": settings.activation_offload.device,
-        "zero_optimization.stage": zero.get("stage") if isinstance(zero, dict) else zero,
-        **{key: config.get(key, {}).get("enabled") for key in ("fp16", "bf16")},
+        "zero_optimization.stage": zero_stage(config),
+        "the precision": weight_dtype(config),
     }
     first, *others = gather_objects(mine, world_group())
     for rank, theirs in enumerate(others, 1):

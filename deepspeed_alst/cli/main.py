@@ -1,0 +1,82 @@
+"""`deepspeed-alst plan` and `deepspeed-alst verify`."""
+
+import argparse
+import contextlib
+import json
+import math
+import re
+import sys
+
+
+def main(argv: list[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        return args.run(args)
+    except (ValueError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("deepspeed-alst")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    plan = commands.add_parser("plan", help="predict the longest sequence that fits; needs no GPU and no weights")
+    plan.add_argument("--model", required=True, help="hub name, folder or config.json")
+    plan.add_argument("--config", required=True, help="DeepSpeed config")
+    plan.add_argument("--gpus", required=True, type=_count, help="in all")
+    plan.add_argument("--gpu-memory", required=True, type=_size, help="such as 80GB")
+    plan.add_argument("--gpus-per-node", type=_count, default=8, help="(default: 8)")
+    plan.add_argument("--host-memory", type=_size, default=math.inf, help="of a node (default: no limit)")
+    plan.add_argument("--disk", type=_size, default=math.inf, help="of a node (default: no limit)")
+    plan.add_argument("--json", action="store_true", help="print JSON")
+    plan.set_defaults(run=_plan)
+    verify = commands.add_parser("verify", help="check on CPU that a shrunken copy of a model trains exactly")
+    verify.add_argument("model", help="hub name, folder or config.json")
+    verify.add_argument("--trust-remote-code", action="store_true", help="run the model's own Python files")
+    verify.set_defaults(run=_verify)
+    return parser
+
+
+def _plan(args: argparse.Namespace) -> int:
+    with contextlib.redirect_stdout(sys.stderr):  # DeepSpeed logs to the standard output that it sees on import.
+        from transformers import AutoConfig
+
+        from deepspeed_alst.cli.footprint import Shape
+        from deepspeed_alst.cli.plan import Cluster, describe, plan
+        from deepspeed_alst.config import load_config
+
+    cluster = Cluster(args.gpus, args.gpu_memory, args.gpus_per_node, args.host_memory, args.disk)
+    answer = plan(
+        Shape.of(AutoConfig.from_pretrained(args.model, trust_remote_code=False)), load_config(args.config), cluster
+    )
+    print(json.dumps(answer, indent=2) if args.json else describe(answer, cluster))
+    return 0
+
+
+def _verify(args: argparse.Namespace) -> int:
+    from transformers import AutoConfig
+
+    from deepspeed_alst.cli.ranks import Ranks
+    from deepspeed_alst.cli.verify import verify
+    from deepspeed_alst.hf.families import EXACT
+
+    config = AutoConfig.from_pretrained(args.model, trust_remote_code=args.trust_remote_code)
+    with contextlib.closing(Ranks(2)) as ranks:
+        verdict, error = verify(ranks, config, args.trust_remote_code)
+    measured = "" if math.isnan(error) else f" The largest relative error is {error:.1e}."
+    print(f"{args.model}: {verdict if verdict == EXACT else f'refused: {verdict}'}.{measured}")
+    return int(verdict != EXACT)
+
+
+def _count(text: str) -> int:
+    if not text.isdigit() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, 1 or more")
+    return int(text)
+
+
+def _size(text: str) -> float:
+    """Memory is sold in powers of two, so GB and GiB mean the same here."""
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([MGT])(?:i?B)?", text.strip(), re.IGNORECASE)
+    if not found:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 80GB or 1.5TB")
+    return float(found[1]) * 1024 ** (2 + "MGT".index(found[2].upper()))

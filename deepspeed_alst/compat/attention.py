@@ -1,0 +1,158 @@
+"""DeepSpeed's attention wrapper, for batches that arrive already sharded."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionMaskInterface, AutoConfig, PreTrainedConfig
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from deepspeed_alst.attention.choice import KernelChoice
+from deepspeed_alst.attention.heads import HeadSplit
+from deepspeed_alst.attention.sharded import Reach, ShardedSequence
+from deepspeed_alst.config import Settings
+from deepspeed_alst.hf.families import check_attention_only
+from deepspeed_alst.hf.route import flash_function, read_reach, read_request
+from deepspeed_alst.parallel.collectives import assemble, gather_ints
+from deepspeed_alst.parallel.groups import Group, Topology
+from deepspeed_alst.parallel.mpu import Mpu, start_distributed
+
+_ARCHITECTURE = ("model_type", "hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
+
+
+@dataclass
+class _Mask:
+    """Stands in for one pass's mask. The real one is built only if attention runs unsharded."""
+
+    reach: Reach | None = None
+    padding: Tensor | None = None
+    build: Callable[[], Any] = lambda: None
+    rows: list[ShardedSequence] = field(default_factory=list)  # found by the first layer
+
+
+class UlyssesSPAttentionHF(nn.Module):
+    """Ulysses attention with DeepSpeed's arguments. Sizes are read off the tensors, so they may change at any step."""
+
+    def __init__(
+        self,
+        attn: Callable[..., Any],
+        batch_size: int,
+        attn_head_count: int,
+        attn_head_size: int,
+        kv_head_count: int,
+        num_hidden_layers: int,
+        process_group: Any,
+        seq_length_is_variable: bool = False,
+        local_seq_length: int | None = None,
+        global_seq_length: int | None = None,
+        disable_in_eval: bool = False,
+    ) -> None:
+        super().__init__()
+        self.attn, self.process_group, self.disable_in_eval = attn, process_group, disable_in_eval
+        self.num_hidden_layers = num_hidden_layers
+        self.skip_all_but_last_attention_debug_mode = False
+        self._group, self._kernels = Group.of(process_group), KernelChoice()
+        HeadSplit(attn_head_count, kv_head_count, self._group.size)  # refuses more ranks than heads
+
+    def forward(
+        self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        """`[batch, heads, shard, dim]` each, to `[batch, shard, heads * dim]`."""
+        mask = attention_mask if isinstance(attention_mask, _Mask) else None
+        if self.disable_in_eval and not module.training:
+            return self.attn(module, query, key, value, mask.build() if mask else attention_mask, **kwargs)
+        if mask is None and attention_mask is not None:
+            raise ValueError("A 4-D attention_mask cannot be sharded. Mark documents with position_ids instead.")
+        mask = mask or _Mask(Reach(window=kwargs.get("sliding_window")))
+        mask.rows = mask.rows or self._find_documents(query, kwargs.get("position_ids"), mask.padding)
+        skip = self.skip_all_but_last_attention_debug_mode and module.layer_idx != self.num_hidden_layers - 1
+        reach = Reach(window=1) if skip else mask.reach
+        outs = [
+            row.attend(read_request(module, *qkv, reach, **kwargs))  # type: ignore[call-arg, misc]
+            for row, *qkv in zip(mask.rows, query.split(1), key.split(1), value.split(1), strict=True)
+        ]
+        return torch.stack([out.transpose(0, 1) for out in outs]).flatten(2), None
+
+    def _find_documents(self, query: Tensor, positions: Tensor | None, padding: Tensor | None) -> list[ShardedSequence]:
+        group, (rows, _, length, _) = self._group, query.shape
+        shapes = gather_ints([rows, length, positions is not None], group)
+        if positions is None or any(shape != shapes[0] for shape in shapes):
+            raise ValueError(
+                "Every rank must pass a shard of the same shape, with position_ids from the whole sequence. "
+                "Draw batches through UlyssesSPDataLoaderAdapter."
+            )
+        positions = positions.expand(rows, -1)
+        marks = torch.stack([positions, torch.ones_like(positions) if padding is None else padding.long()])
+        index = torch.arange(length) + group.rank * length
+        positions, real = assemble(marks.permute(2, 1, 0), index, length * group.size, group).cpu().permute(2, 1, 0)
+        if ((real.diff() == 1).sum(1) + real[:, 0] > 1).any():
+            raise ValueError("attention_mask has zeros between ones. Pad on the left or right.")
+        starts = (positions.diff() != 1) | (real.diff() != 0)
+        edges = [[0, *(row.nonzero().flatten() + 1).tolist(), length * group.size] for row in starts]
+        return [ShardedSequence(Topology(group, group), boundaries, self._kernels) for boundaries in edges]
+
+    @classmethod
+    def register_with_transformers(
+        cls,
+        model_name_or_path: Any,
+        core_attn_implementation: str,
+        sequence_parallel_size: int,
+        micro_batch_size: int,
+        seq_length: int | None = None,
+        seq_length_is_variable: bool = True,
+        disable_in_eval: bool = False,
+        max_length: int | None = None,
+    ) -> Mpu | None:
+        """Shard the attention of this model, or of models loaded from this name, and return the mpu."""
+        if sequence_parallel_size == 1:
+            return None
+        name, loaded = core_attn_implementation, hasattr(model_name_or_path, "config")
+        config = (
+            model_name_or_path.config if loaded else AutoConfig.from_pretrained(model_name_or_path)
+        ).get_text_config()
+        if name == "eager" or (loaded and config._attn_implementation != name):
+            raise ValueError(
+                f'core_attn_implementation {name!r} must be the model\'s own, and not "eager". Use "sdpa".'
+            )
+        check_attention_only(config)
+        start_distributed()
+        mpu = Mpu(Settings(size=sequence_parallel_size, on_nonfinite="ignore"), {})
+        kernels, heads = KernelChoice(flash_function(name)), config.num_attention_heads
+        attention, mask = ALL_ATTENTION_FUNCTIONS[name], ALL_MASK_ATTENTION_FUNCTIONS[name]
+        sizes = (
+            heads,
+            config.hidden_size // heads,
+            getattr(config, "num_key_value_heads", heads),
+            config.num_hidden_layers,
+        )
+        sharded = cls(
+            attention, micro_batch_size, *sizes, mpu.get_sequence_parallel_group(), disable_in_eval=disable_in_eval
+        )
+        sharded._kernels = kernels
+
+        def is_registered(other: PreTrainedConfig) -> bool:
+            return (
+                other is config
+                if loaded
+                else all(getattr(other, key, 0) == getattr(config, key, 0) for key in _ARCHITECTURE)
+            )
+
+        def make_mask(**options: Any) -> Any:
+            if not is_registered(options["config"]) or options["q_length"] != options["kv_length"]:
+                return mask(**options)
+            return _Mask(read_reach(**options), options["attention_mask"], functools.partial(mask, **options))
+
+        def attend(module: Any, query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> Any:
+            if not is_registered(module.config) or query.shape[2] != key.shape[2]:  # another model, or decoding
+                return attention(module, query, key, *args, **kwargs)
+            out, weights = sharded(module, query, key, *args, **kwargs)
+            return out.reshape(*out.shape[:2], query.shape[1], -1), weights
+
+        # The model may not exist yet, so this has to go through transformers' registries.
+        ALL_ATTENTION_FUNCTIONS[name] = attend
+        AttentionMaskInterface.register(name, make_mask)
+        return mpu

@@ -1,0 +1,35 @@
+"""`deepspeed --module deepspeed_alst.train`."""
+
+import os
+import re
+import sys
+
+from deepspeed_alst.train.arguments import parse
+
+
+def main() -> None:
+    args = parse()
+    # Imported after parsing, so that --help and wrong flags answer at once.
+    import torch
+    import transformers
+
+    from deepspeed_alst.parallel.mpu import start_distributed
+    from deepspeed_alst.train.loop import train
+
+    transformers.logging.disable_progress_bar()
+    rank = os.environ.get("RANK", 0)
+    try:
+        start_distributed()
+        train(args)
+    except (ValueError, OSError, FloatingPointError) as error:
+        sys.exit(f"\nerror on rank {rank}: {error}")
+    except RuntimeError as error:
+        if not re.search("by peer|Broken pipe|remote process exited|No process group", str(error)):
+            raise
+        lost = "another rank has died or cannot be reached. Add --resume to go on from the last checkpoint. "
+        sys.exit(f"\nerror on rank {rank}: {lost * torch.distributed.is_initialized()}{error}")
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

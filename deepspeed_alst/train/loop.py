@@ -1,0 +1,109 @@
+"""The steps of a run."""
+
+import argparse
+import contextlib
+import itertools
+import signal
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deepspeed_alst.data.loader import count_labels, wrap_loader
+from deepspeed_alst.parallel.collectives import gather_ints, sum_across, together
+from deepspeed_alst.parallel.groups import local_device, world_group
+from deepspeed_alst.train.corpus import Corpus
+from deepspeed_alst.train.model import save_final
+from deepspeed_alst.train.report import Report, peak_memory_bytes
+from deepspeed_alst.train.setup import Run, set_up
+
+
+def train(args: argparse.Namespace) -> None:
+    world = world_group()
+    say = print if world.rank == 0 else lambda *_, **__: None
+    with contextlib.ExitStack() as stack:
+        run = set_up(args, world, stack)
+        engine, start = run.engine, run.state.step
+        steps = args.steps or -(-len(run.corpus) // run.state.rows_per_step)
+        if steps < start:
+            raise ValueError(f"The run is already at step {start}. Pass --steps {start} or more.")
+        say(run.corpus.describe(), f"Resuming after step {start}." if start else "", flush=True)
+        stop_signals: list[int] = []
+        earlier = signal.signal(signal.SIGTERM, lambda number, _: stop_signals.append(number))
+        stack.callback(signal.signal, signal.SIGTERM, earlier)
+        with together(world):
+            report = Report(Path(args.output_dir), engine, start, steps) if world.rank == 0 else None
+        if report:
+            stack.callback(report.close)
+
+        batches = iter(wrap_loader(_batches(run, args.seed), engine.mpu, per_rank=False))
+        for step in range(start + 1, steps + 1):
+            torch.manual_seed(hash((args.seed, step)) % 2**63)  # so a checkpoint needs no random state
+            values = _take_step(engine, batches)
+            if run.eval_corpus and (step == steps or (args.eval_every and step % args.eval_every == 0)):
+                values["eval_loss"] = _evaluate(engine, run.eval_corpus)
+            peaks, stops = zip(*gather_ints([peak_memory_bytes(), len(stop_signals)], world), strict=True)
+            with together(world):
+                if report:
+                    report.step(step, {**values, "peak_memory_gib": max(peaks) / 2**30})
+            if any(stops) or (args.save_every and (step == steps or step % args.save_every == 0)):
+                run.checkpoints.save(engine, replace(run.state, step=step))
+            if any(stops) and step < steps:
+                say(f"\nStopped by SIGTERM and saved step {step}. Add --resume to go on.", flush=True)
+                return
+        final = Path(args.output_dir) / "final"
+        save_final(engine.module, run.encoder.tokenizer if world.rank == 0 else None, final, world)
+    say(f"Saved {final}", flush=True)
+
+
+def _batches(run: Run, seed: int) -> Iterator[dict[str, Tensor]]:
+    mpu, micro = run.engine.mpu, run.engine.train_micro_batch_size_per_gpu()
+    order = run.corpus.order(seed, run.state.step * run.state.rows_per_step)
+    while True:
+        rows = list(itertools.islice(order, micro * mpu.replicas))
+        yield run.corpus.batch(rows[mpu.get_data_parallel_rank() :: mpu.replicas])
+
+
+def _take_step(engine: Any, batches: Iterator[dict[str, Any]]) -> dict[str, Any]:
+    mpu, began, rate = engine.mpu, time.perf_counter(), engine.get_lr()[0]
+    sums = torch.zeros(2, dtype=torch.float64, device=local_device())
+    for batch in itertools.islice(batches, mpu.accumulation_steps):
+        loss = engine(**batch).loss
+        engine.backward(loss)
+        engine.step()
+        sums[0] += loss.detach()
+        sums[1] += batch["input_ids"].numel()
+    total, tokens = (sum_across(sums, mpu.world) / mpu.settings.size).tolist()
+    norm = engine.get_global_grad_norm()
+    return {
+        "loss": total / (mpu.replicas * mpu.accumulation_steps),
+        "learning_rate": rate,
+        "grad_norm": None if norm is None else float(norm),
+        "tokens": round(tokens),
+        "tokens_per_second": tokens / (time.perf_counter() - began),
+        "skipped_steps": engine.skipped_steps,
+    }
+
+
+@torch.no_grad()
+def _evaluate(engine: Any, corpus: Corpus) -> float:
+    """The mean loss over the corpus. All ranks make the same number of passes, as ZeRO-3 needs."""
+    mpu = engine.mpu
+    size = 1 if mpu.settings.disable_in_eval else mpu.settings.size
+    readers, sums = mpu.world.size // size, torch.zeros(2, dtype=torch.float64, device=local_device())
+    engine.eval()
+    for first in range(0, len(corpus), readers):
+        row = first + mpu.world.rank // size
+        batch = corpus.batch([row % len(corpus)])
+        loss = engine(**batch).loss
+        if row < len(corpus):
+            count = count_labels(batch, mpu.settings.loss_reduction)
+            sums[0] += loss * count
+            sums[1] += count
+    engine.train()
+    total, count = sum_across(sums, mpu.world).tolist()
+    return total / count

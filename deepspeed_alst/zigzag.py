@@ -1,0 +1,134 @@
+"""Helpers for RL code that holds zigzag shards itself.
+
+A sequence is padded to `2 * size` chunks, and rank r owns chunks r and `2 * size - 1 - r`. A sample is `total` tokens
+whose last `response` tokens are scored. Functions that communicate take a process `group`, or None for one rank.
+
+Gradients: a gathered or reduced result is the same on every rank. Each rank computes the same loss from it and calls
+backward, and receives the gradient of its own shard, with no factor of `size`. DeepSpeed adds the ranks' shares.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from deepspeed_alst.parallel.collectives import assemble, sum_across
+from deepspeed_alst.parallel.groups import Group
+from deepspeed_alst.parallel.indices import as_slice, overlap, span_indices, with_origins, zigzag_spans
+
+__all__ = [
+    "Owned",
+    "gather_response",
+    "gather_tokens",
+    "masked_mean_var",
+    "reduce_samples",
+    "response_ranges",
+    "spans",
+    "split_response",
+    "split_tokens",
+]
+spans = zigzag_spans
+_Values = TypeVar("_Values", Tensor, list)
+
+
+class Owned(NamedTuple):
+    """One chunk's part of a response. The four ranges have the same length, which may be zero."""
+
+    logits: range  # positions in the sample
+    tokens: range  # positions in the sample, each one after its logits
+    shard: range  # where those logits are in this rank's shard
+    response: range  # where those tokens are in the response
+
+
+def split_tokens(
+    tokens: Tensor, size: int, rank: int, pad: float | Callable[[Tensor, int], Tensor] = 0, dim: int = 0
+) -> Tensor:
+    """This rank's shard along `dim`. `pad` is a value, or `pad(tokens, count)` returns them with `count` more."""
+    length = tokens.shape[dim]
+    mine = spans(length, size, rank)
+    missing = sum(map(len, mine)) * size - length
+    if missing:
+        shape = list(tokens.shape)
+        shape[dim] = missing
+        tokens = pad(tokens, missing) if callable(pad) else torch.cat([tokens, tokens.new_full(shape, pad)], dim)
+        if tokens.shape[dim] != length + missing:
+            raise ValueError(f"pad(tokens, {missing}) must return the {length} tokens with {missing} more after them.")
+    return tokens.index_select(dim, span_indices(mine).to(tokens.device))
+
+
+def gather_tokens(shard: Tensor, length: int, group: Any = None, dim: int = 0) -> Tensor:
+    """The `length` tokens that `split_tokens` was given, on every rank. Differentiable."""
+    members = _members(group)
+    index = span_indices(spans(length, members.size, members.rank))
+    rows = _checked(shard.movedim(dim, 0), len(index), "tokens")
+    return assemble(rows, index, len(index) * members.size, members)[:length].movedim(0, dim)
+
+
+def response_ranges(total: int, response: int, size: int, rank: int) -> list[Owned]:
+    """For each of this rank's chunks, the part of the response whose logits it holds."""
+    if not 0 <= response < max(total, 1):
+        raise ValueError(
+            f"A response of {response} in {total} tokens leaves no prompt token to predict its first from."
+        )
+    first = total - response - 1
+    result = []
+    for span, origin in with_origins(spans(total, size, rank)):
+        logits = overlap(span, range(first, total - 1))
+        shifts = (0, 1, -origin, -first)
+        result.append(Owned(*(range(logits.start + by, logits.stop + by) if logits else range(0) for by in shifts)))
+    return result
+
+
+def split_response(values: _Values, total: int, size: int, rank: int) -> _Values:
+    """From a value for each response token, those whose logits this rank holds."""
+    parts = [values[as_slice(owned.response)] for owned in response_ranges(total, len(values), size, rank)]
+    return torch.cat(parts) if isinstance(values, Tensor) else [value for part in parts for value in part]
+
+
+def gather_response(values: Tensor, total: int, response: int, group: Any = None) -> Tensor:
+    """The inverse of `split_response`, on every rank. Differentiable, also on a rank that owns none."""
+    members = _members(group)
+    index = span_indices([owned.response for owned in response_ranges(total, response, members.size, members.rank)])
+    return assemble(_checked(values, len(index), "response tokens"), index, response, members)
+
+
+def reduce_samples(
+    values: Tensor, totals: Sequence[int], loss_masks: Sequence[Tensor], group: Any = None, per_token: bool = False
+) -> Tensor:
+    """The sum of the samples' masked means, or with `per_token` the masked sum over all tokens, on every rank.
+
+    `values` has this rank's response tokens of all samples, end to end. Each loss mask covers a whole response.
+    """
+    members = _members(group)
+    dtype = torch.promote_types(values.dtype, torch.float32)
+    weights = [values.new_zeros(0, dtype=dtype)]
+    for total, mask in zip(totals, loss_masks, strict=True):
+        mask = torch.as_tensor(mask).to(values.device, dtype)
+        weight = mask if per_token else mask / torch.where(mask.any(), mask.sum(), 1)
+        weights.append(split_response(weight, total, members.size, members.rank))
+    weight = torch.cat(weights)
+    values = torch.where(weight != 0, _checked(values, len(weight), "response tokens"), 0)
+    return sum_across((values * weight).sum(), members)
+
+
+@torch.no_grad()
+def masked_mean_var(values: Tensor, mask: Tensor, group: Any = None) -> tuple[Tensor, Tensor]:
+    """The mean and the population variance of the unmasked values of all ranks, as constants. Both are 0 for none."""
+    members = _members(group)
+    chosen = values[mask.bool()].double()
+    total, count = sum_across(torch.stack([chosen.sum(), chosen.new_tensor(len(chosen))]), members)
+    mean = total / count.clamp(min=1)
+    variance = sum_across((chosen - mean).square().sum(), members) / count.clamp(min=1)
+    dtype = torch.promote_types(values.dtype, torch.float32)
+    return mean.to(dtype), variance.to(dtype)
+
+
+def _members(group: Any) -> Group:
+    return Group() if group is None else Group.of(group)
+
+
+def _checked(values: Tensor, count: int, what: str) -> Tensor:
+    if len(values) != count:
+        raise ValueError(f"This rank owns {count} {what} but passed {len(values)} values. Check the lengths and group.")
+    return values

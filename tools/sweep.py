@@ -1,0 +1,65 @@
+"""Verify every causal-LM family of transformers, and write the table that `prepare` reads and docs/models.md shows."""
+
+import json
+import re
+from pathlib import Path
+
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from deepspeed_alst.cli.ranks import Ranks
+from deepspeed_alst.cli.verify import verify
+from deepspeed_alst.hf.families import EXACT, TABLE
+
+ROOT = Path(__file__).parent.parent
+MARKER = "<!-- `make sweep` writes what follows. -->"
+
+
+def check(ranks: Ranks, family: str) -> tuple[str, float]:
+    try:
+        config = transformers.AutoConfig.for_model(family)
+    except Exception:
+        return "transformers has no working default config for it", float("nan")
+    return verify(ranks, config)
+
+
+def main() -> None:
+    transformers.logging.set_verbosity_error()
+    ranks, results = Ranks(2), {}
+    for family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        results[family] = check(ranks, family)
+        print(family, *results[family], flush=True)
+    ranks.close()
+
+    # Families that share a class count as exact only if all are, or fail for want of a usable default config.
+    verdicts: dict[str, str] = {}
+    for family, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items():
+        verdict = results[family][0]
+        if name not in verdicts or _rank(verdict) > _rank(verdicts[name]):
+            verdicts[name] = verdict
+    (ROOT / "deepspeed_alst/hf" / TABLE).write_text(json.dumps(verdicts, indent=0, sort_keys=True) + "\n")
+
+    rows = []
+    for family, name in sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items()):
+        verdict, error = results[family] if verdicts[name] == EXACT else (verdicts[name], 0)
+        result = f"exact ({error:.0e})" if verdict == EXACT else f"refused: {verdict}"
+        if verdict != verdicts[name]:
+            result = "accepted, as its class is exact under another name"
+        rows.append(f"| {family} | {name} | {result} |")
+    exact = sum("| exact" in row for row in rows)
+    page = ROOT / "docs/models.md"
+    head = page.read_text().split(MARKER)[0]
+    summary = f"With transformers {transformers.__version__}, {exact} of {len(rows)} families are exact."
+    page.write_text(
+        "\n".join([head + MARKER, "", summary, "", "| Family | Class | Result |", "|---|---|---|", *rows, ""])
+    )
+    print(summary)
+
+
+def _rank(verdict: str) -> int:
+    untested = re.match("its config does not|a tiny copy does not|transformers has no", verdict)
+    return 0 if untested else 1 if verdict == EXACT else 2
+
+
+if __name__ == "__main__":
+    main()

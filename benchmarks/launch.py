@@ -2,7 +2,6 @@
 
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -53,12 +52,12 @@ def running(case):
 
 
 def step_times(cases, rounds):
-    """Median seconds and first loss by name. The cases take turns, so that a change in the machine's speed hits all."""
+    """Each round's seconds, and the first loss, by name. The cases take turns, so that a change in the machine's speed hits all."""
     with ExitStack() as stack:
         steps = {name: stack.enter_context(running(case)) for name, case in cases.items()}
         losses = {name: step()["loss"] for name, step in steps.items()}
         times = [{name: step()["seconds"] for name, step in steps.items()} for _ in range(rounds)]
-    return {name: statistics.median(row[name] for row in times) for name in cases}, losses
+    return {name: [row[name] for row in times] for name in cases}, losses
 
 
 def peak_bytes(case):

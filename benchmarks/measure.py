@@ -12,10 +12,11 @@ from pathlib import Path
 import deepspeed
 import torch
 import torch.distributed as dist
+from peer import start_peer
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import deepspeed_alst
-from peer import start_peer
+from deepspeed_alst.parallel.mpu import skip_inference_op
 
 CUDA = torch.cuda.is_available()
 
@@ -104,7 +105,7 @@ def _status(field):
 if __name__ == "__main__":
     case = json.loads(sys.argv[1])
     torch.set_num_threads(1)
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # for inference only, and slow to compile
+    skip_inference_op()
     shared_card = CUDA and torch.cuda.device_count() < int(os.environ["WORLD_SIZE"])
     deepspeed.init_distributed("gloo" if shared_card else None, verbose=False)
     (peaks if "lengths" in case else seconds)(case, *start(case))

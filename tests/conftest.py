@@ -18,3 +18,18 @@ def ranks():
     yield pool
     for each in pools:
         each.close()
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """A tiny Llama with a real tokenizer and chat template."""
+    from harness import build, tiny
+    from transformers import AutoTokenizer
+
+    folder, tokenizer = (
+        tmp_path_factory.mktemp("model"),
+        AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"),
+    )
+    build(tiny(vocab_size=len(tokenizer), hidden_size=16, tie_word_embeddings=True)).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder

@@ -26,6 +26,11 @@ def tiny(family="llama", layers=2, **overrides):
     return AutoConfig.for_model(family, **{**values, **overrides})
 
 
+def hybrid():
+    """At four layers, fp32 rounding alone moves plain transformers' two-step update by 3e-4."""
+    return tiny("qwen3_next", layer_types=["linear_attention", "full_attention"])
+
+
 def with_lora(model, dropout=0.0, **options):
     from peft import LoraConfig, get_peft_model
 
@@ -71,7 +76,10 @@ def weights(model):
     """The whole fp32 value of each trainable parameter."""
     params = {name: param for name, param in model.named_parameters() if param.requires_grad}
     wholes = {name: safe_get_full_fp32_param(param) for name, param in params.items()}
-    return {name: (params[name] if whole is None else whole).detach().float().clone() for name, whole in wholes.items()}
+    return {
+        name: (params[name] if whole is None else whole).detach().float().cpu().clone()
+        for name, whole in wholes.items()
+    }
 
 
 def since(start, model):

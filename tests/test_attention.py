@@ -244,7 +244,11 @@ def test_a_kernel_that_ignores_an_option_is_passed_over(torch_flash):
 )
 def test_ring(ranks, world, size, ring_size, section):
     model = tiny(
-        "gemma3_text", num_attention_heads=9, num_key_value_heads=3, layer_types=["sliding_attention", "full_attention"]
+        "gemma3_text",
+        hidden_size=36,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        layer_types=["sliding_attention", "full_attention"],
     )
     batches = [batch(1, 37), batch(2, seed=1, documents=[3, 14, 2]), batch(1, 3), batch(1, 16)]
     ranks(world).run(matches_oracle, batches, ds_config(size, 2, ring_size=ring_size, **section), model)

@@ -7,16 +7,16 @@ import deepspeed.comm as dist
 import pytest
 import torch
 from harness import (
-    gradients,
-    pair,
-    same_gradients,
     assert_close,
     batch,
     build,
     ds_config,
     fails_everywhere,
+    gradients,
     matches_oracle,
     oracle_loss,
+    pair,
+    same_gradients,
     start_engine,
     tiny,
     train,
@@ -128,7 +128,7 @@ def test_inputs_embeds_and_hidden_states(ranks):
 
 def no_collectives():
     refuse = mock.Mock(side_effect=AssertionError("a collective was issued"))
-    return mock.patch.multiple(dist, all_to_all_single=refuse, all_reduce=refuse, all_gather_into_tensor=refuse)
+    return mock.patch.multiple(dist, all_to_all_single=refuse, all_reduce=refuse, all_gather=refuse)
 
 
 def _models_side_by_side():
@@ -170,9 +170,7 @@ def _evaluate(stage, disable):
         batch(2, 23, dist.get_rank() * disable),
     )
     expected, sizes = build(tiny())(**rows).loss.item(), []
-    model.lm_head.register_forward_hook(
-        lambda _, args, out: torch.is_tensor(out) and out.dim() and sizes.append(len(out))
-    )
+    model.lm_head.register_forward_hook(lambda _, args, out: sizes.append(len(out)))
     with torch.no_grad(), mock.patch("torch.autograd.grad", side_effect=AssertionError("gradient work")):
         engine.eval()
         assert engine(**rows).loss.item() == pytest.approx(expected, rel=1e-5)

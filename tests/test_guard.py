@@ -1,7 +1,5 @@
 """Non-finite losses and gradients."""
 
-import copy
-
 import deepspeed
 import pytest
 import torch

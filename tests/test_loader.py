@@ -19,6 +19,7 @@ def _epochs(kind, accumulate):
         "sampler over ranks": (DataLoader(SAMPLES, sampler=DistributedSampler(SAMPLES)), None),
         "sampler over replicas": (DataLoader(SAMPLES, sampler=DistributedSampler(SAMPLES, 2, replica)), None),
         "no sampler": (DataLoader(SAMPLES), None),
+        "odd batches": (DataLoader(SAMPLES, batch_size=3), None),
         "shuffled alike": (DataLoader(SAMPLES, shuffle=True, generator=torch.Generator().manual_seed(0)), None),
         "uneven ranks": (list(DataLoader([SAMPLES[:5], [], SAMPLES[5:6], SAMPLES[6:]][rank] or [])), True),
         "uneven replicas": (list(DataLoader([SAMPLES[:7], SAMPLES[7:]][replica])), False),
@@ -29,14 +30,22 @@ def _epochs(kind, accumulate):
         batches = list(wrapped)
         assert len(batches) == len(wrapped) and len(batches) % accumulate == 0
         assert sum(each["num_items_in_batch"] for each in batches) == pytest.approx(8 * 3 / 2)
-        epochs.append([int(each["labels"][0, 0]) for each in batches if each["labels"][0, 0] != -100])
+        epochs.append([mark for each in batches for mark in each["labels"][:, 0].tolist() if mark != -100])
     return epochs
 
 
-@pytest.mark.parametrize("accumulate", [1, 3])
+@pytest.mark.parametrize("accumulate", [1, 2, 3])
 @pytest.mark.parametrize(
     "kind",
-    ["sampler over ranks", "sampler over replicas", "no sampler", "shuffled alike", "uneven ranks", "uneven replicas"],
+    [
+        "sampler over ranks",
+        "sampler over replicas",
+        "no sampler",
+        "odd batches",
+        "shuffled alike",
+        "uneven ranks",
+        "uneven replicas",
+    ],
 )
 def test_each_sample_is_trained_once_an_epoch(ranks, kind, accumulate):
     first, twin, second, other_twin = ranks(4).run(_epochs, kind, accumulate)

@@ -12,6 +12,7 @@ from harness import (
     ds_config,
     fails_everywhere,
     gradients,
+    hybrid,
     matches_oracle,
     pair,
     same_gradients,
@@ -47,7 +48,7 @@ def test_named_families(ranks, family, size):
         tiny("gpt_oss"),
         tiny("granite", logits_scaling=3.0, attention_multiplier=0.4, residual_multiplier=0.6),
         tiny("deepseek_v3"),
-        tiny("qwen3_next", 4),
+        hybrid(),
         tiny("llama4_text", 4),
     ],
     ids=lambda config: config.model_type,
@@ -57,10 +58,10 @@ def test_features_under_zero3(ranks, model, section):
     ranks(2).run(matches_oracle, BATCHES, ds_config(2, 3, **section), model)
 
 
-@pytest.mark.parametrize("family", ["qwen3_next", "gpt_oss"])
-def test_replicas_with_other_documents_and_no_checkpointing(ranks, family):
+@pytest.mark.parametrize("model", [hybrid(), tiny("gpt_oss")], ids=["hybrid", "gpt_oss"])
+def test_replicas_with_other_documents_and_no_checkpointing(ranks, model):
     config = ds_config(2, 3, activation_checkpointing=False)
-    ranks(4).run(matches_oracle, BATCHES + BATCHES[::-1], config, tiny(family, 4))
+    ranks(4).run(matches_oracle, BATCHES + BATCHES[::-1], config, model)
 
 
 def own_loss(model, batches):

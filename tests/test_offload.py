@@ -14,6 +14,7 @@ from harness import (
     build,
     ds_config,
     fails_everywhere,
+    hybrid,
     matches_oracle,
     pair,
     same_gradients,
@@ -57,14 +58,14 @@ def test_bytes_leave_and_nothing_stays(ranks, tmp_path, device, reentrant):
 
 def test_disk_offload_under_zero3(ranks, tmp_path):
     config = ds_config(2, 3, 2, activation_offload={"device": "nvme", "nvme_path": str(tmp_path / "new")})
-    ranks(2).run(matches_oracle, [batch(seed=seed) for seed in range(4)], config, tiny("qwen3_next", 4))
+    ranks(2).run(matches_oracle, [batch(seed=seed) for seed in range(4)], config, hybrid())
 
 
 def _full_disk(folder):
     prepared = pair(activation_offload={"device": "nvme", "nvme_path": folder})[1]
     real = tempfile.TemporaryFile
     full = torch.distributed.get_rank() == 1
-    with mock.patch("tempfile.TemporaryFile", lambda **options: open("/dev/full", "r+b") if full else real(**options)):  # noqa: SIM115
+    with mock.patch("tempfile.TemporaryFile", lambda **options: open("/dev/full", "r+b") if full else real(**options)):
         prepared(**batch())
 
 

@@ -1,7 +1,6 @@
 """`token_logprobs` and the zigzag helpers."""
 
 import copy
-import itertools
 
 import pytest
 import torch
@@ -54,9 +53,7 @@ def _packed_and_padded():
     plain, prepared = pair()
     rows, sizes = batch(documents=[2, 5, 6, 3]), []
     ids, mask = rows["input_ids"], torch.tensor([[0] * 2 + [1] * 11 + [0] * 3])
-    prepared.lm_head.register_forward_hook(
-        lambda _, args, out: sizes.append(len(out)) if torch.is_tensor(out) else None
-    )
+    prepared.lm_head.register_forward_hook(lambda _, args, out: sizes.append(len(out)))
     got = token_logprobs(prepared, ids, attention_mask=mask, position_ids=rows["position_ids"])
     expected = torch.cat([plain_logprobs(plain, part, part) for part in ids[:, 2:13].split([5, 6], 1)], 1)
     torch.testing.assert_close(got, F.pad(expected, (2, 3)))

@@ -1,9 +1,8 @@
 import pytest
 import torch
-from harness import assert_close, build, ds_config, fails_everywhere, oracle, since, tiny, weights
+from harness import assert_close, ds_config, fails_everywhere, oracle, since, weights
 from test_loader import make_mpu
 
-import deepspeed_alst
 from deepspeed_alst import reduce_loss
 
 COUNTS = [[3, 0, 1, 8], [0, 5, 2, 0]]  # by micro-batch and rank

@@ -1,4 +1,4 @@
-"""CPU ranks that stay up between calls, since starting one costs far more than a tiny model does."""
+"""Local ranks that stay up between calls, since starting one costs far more than a tiny model does."""
 
 import multiprocessing
 import os
@@ -19,10 +19,10 @@ class RankError(Exception):
 
 
 class Ranks:
-    """`size` gloo ranks on this machine. They start on first use, and again after a hang or a crash."""
+    """`size` gloo ranks, on the CPU or sharing one card. They start on first use, and after a hang or a crash."""
 
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, size: int, cuda: bool = False) -> None:
+        self.size, self._cuda = size, cuda
         self._workers: list[tuple[Any, Connection]] = []
 
     def run(self, function: Callable[..., Any], *args: Any, timeout: float = 180, **kwargs: Any) -> list[Any]:
@@ -55,7 +55,7 @@ class Ranks:
         context, port = multiprocessing.get_context("spawn"), free_port()
         for rank in range(self.size):
             mine, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, rank, self.size, port))
+            process = context.Process(target=_serve, args=(theirs, rank, self.size, port, self._cuda))
             process.start()
             theirs.close()
             self._workers.append((process, mine))
@@ -67,16 +67,19 @@ def free_port() -> int:
         return probe.getsockname()[1]
 
 
-def _serve(pipe: Connection, rank: int, size: int, port: int) -> None:
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_SIZE=str(size))
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="")
+def _serve(pipe: Connection, rank: int, size: int, port: int, cuda: bool) -> None:
+    os.environ.update(RANK=str(rank), LOCAL_RANK="0" if cuda else str(rank), WORLD_SIZE=str(size), LOCAL_SIZE=str(size))
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    if not cuda:
+        os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="")
     import deepspeed
     import torch
 
+    from deepspeed_alst.parallel.mpu import skip_inference_op
+
     torch.set_num_threads(1)
     multiprocessing.set_start_method("fork", force=True)  # for data loaders, as under the launcher
-    # This op serves inference only, and takes minutes to compile.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    skip_inference_op()
     deepspeed.init_distributed("gloo", verbose=False)
     while True:
         try:

@@ -62,15 +62,21 @@ class StepLoader:
         batches = self._replica_batches()
         last: Any = None
         while True:
-            step = list(itertools.islice(batches, mpu.accumulation_steps))
-            error, count = None, 0
+            error, count, step = None, 0, []
             try:
+                step = list(itertools.islice(batches, mpu.accumulation_steps))
                 count = sum(count_labels(batch, mpu.settings.loss_reduction) for batch in step if _has_labels(batch))
-            except ValueError as caught:
+            except Exception as caught:
                 error = caught
-            lengths, counts = zip(*agree(mpu.world, error, [len(step), count]), strict=True)
+            reports = agree(mpu.world, error, [len(step), count, not all(map(_has_labels, step))])
+            lengths, counts, unlabelled = zip(*reports, strict=True)
             if not any(lengths):
                 return
+            if any(unlabelled) and min(lengths) < mpu.accumulation_steps:
+                raise ValueError(
+                    "The data ends inside an optimizer step, and batches without `labels` cannot be filled in. Give "
+                    "every replica the same number of batches, a multiple of gradient_accumulation_steps."
+                )
             last = step[-1] if step else last
             # DeepSpeed divides by replicas and accumulation steps, so each batch is told its share of the count.
             share = sum(counts[:: mpu.settings.size]) / (mpu.replicas * mpu.accumulation_steps)
@@ -80,11 +86,12 @@ class StepLoader:
     def _replica_batches(self) -> Iterator[Any]:
         """This replica's batches. Every rank draws until all have run out, so that the collectives match."""
         mpu, group = self._mpu, self._mpu.topology.sequence
+        at_once = mpu.replicas if self._source == "world" else 1
         draws = (batch for batch in self.loader)  # DeepSpeed's loader would start over at each iter().
         while True:
             error, drawn = None, []
             try:
-                drawn = list(itertools.islice(draws, mpu.replicas if self._source == "world" else 1))
+                drawn = list(itertools.islice(draws, at_once))
             except Exception as caught:
                 error = caught
             if self._source == "rank":
@@ -95,9 +102,9 @@ class StepLoader:
                     f"Ranks {list(self._sharing.ranks)} should draw the same batches but drew different ones. "
                     "Seed their shuffles alike, or pass per_rank=True to wrap_loader if each rank has its own data."
                 )
-            if not drawn:
-                return
             yield from drawn[mpu.get_data_parallel_rank() :: mpu.replicas] if self._source == "world" else drawn
+            if len(drawn) < at_once:
+                return
 
     @property
     def _sharing(self) -> Group:
@@ -124,11 +131,6 @@ def _filler(batch: Any) -> dict[str, Any]:
     """A batch that adds nothing, to complete a step. It keeps the keys and rows that the user's loop expects."""
     if batch is None:
         batch = dict.fromkeys(("input_ids", "labels"), torch.zeros(1, 2, dtype=torch.long))
-    if not _has_labels(batch):
-        raise ValueError(
-            "The data ends inside an optimizer step, and batches without `labels` cannot be filled in. Give every "
-            "replica the same number of batches, a multiple of gradient_accumulation_steps."
-        )
     filler = {
         key: value[:, :2].clone() if isinstance(value, Tensor) and value.dim() > 1 else value
         for key, value in batch.items()

@@ -19,7 +19,7 @@ from deepspeed_alst.hf.route import routed
 from deepspeed_alst.hf.whole import indexes_tokens, run_mixer, token_dim, true_indices
 from deepspeed_alst.memory.job import Job
 from deepspeed_alst.memory.offload import Offload
-from deepspeed_alst.memory.replay import forked_rng
+from deepspeed_alst.memory.probe import Anatomy, probe
 from deepspeed_alst.memory.split import Attend, SplitJob
 from deepspeed_alst.memory.swap import swapped
 from deepspeed_alst.memory.tiles import Nest, at, cut, tensors_in, tile_tokens
@@ -38,7 +38,7 @@ class LayerRunner:
     sequence: ShardedSequence
     configs: Sequence[PreTrainedConfig]
     offload: Offload | None
-    attention_calls: dict[nn.Module, int]  # by layer; lasts from batch to batch
+    anatomies: dict[Any, Anatomy]  # lasts from batch to batch
 
     def layer_forward(self, layer: nn.Module, skip_attention: bool) -> Forward:
         """What stands in for `layer.forward`."""
@@ -59,9 +59,11 @@ class LayerRunner:
             inputs = args, kwargs, self.layout.indices_in_documents().to(hidden.device) if tuned else None
             if not self.settings.activation_checkpointing:
                 return self._run_whole(layer, run, *inputs)
-            calls = None if mixers_of(layer) else self._count_attention_calls(layer, run, inputs)
+            anatomy = None if mixers_of(layer) else self._anatomy(layer, run, inputs)
             tiles = self._tiles(layer, hidden)
-            return with_recordings(run, lambda run: self._job(layer, run, calls, tiles)(*inputs, offload=self.offload))
+            return with_recordings(
+                run, lambda run: self._job(layer, run, anatomy, tiles)(*inputs, offload=self.offload)
+            )
 
         return sharded
 
@@ -79,11 +81,11 @@ class LayerRunner:
 
         return tiled
 
-    def _job(self, layer: nn.Module, run: Forward, calls: int | None, tiles: list[slice]) -> Job:
+    def _job(self, layer: nn.Module, run: Forward, anatomy: Anatomy | None, tiles: list[slice]) -> Job:
         length = self.layout.shard_length
-        if calls == 1:
-            return SplitJob(run, layer, tiles, token_dim, self.sequence, self.settings.keep_attention_output)
-        if calls == 0:
+        if anatomy and anatomy.attention_calls == 1:
+            return SplitJob(run, layer, anatomy, tiles, token_dim, self.sequence, self.settings.keep_attention_output)
+        if anatomy and anatomy.attention_calls == 0:
             return Job(functools.partial(run, self.sequence.attend), [layer], tiles, length, token_dim)
         return Job(functools.partial(self._run_whole, layer, run), [layer], [slice(0, length)], length, token_dim)
 
@@ -106,21 +108,23 @@ class LayerRunner:
             length, tile_tokens(self.settings.tiled_mlp, length, widest(module) * hidden.itemsize, hidden.device)
         )
 
-    def _count_attention_calls(self, layer: nn.Module, run: Forward, inputs: Any) -> int:
-        """Found once, by running the layer on one token."""
-        if layer not in self.attention_calls:
-            requests = []
-
-            def attend(request: Request) -> Tensor:
-                requests.append(request)
-                return request.v.new_zeros(*request.q.shape[:2], request.v.shape[2])
-
+    def _anatomy(self, layer: nn.Module, run: Forward, inputs: Any) -> Anatomy:
+        trained = tuple(param.requires_grad for param in layer.parameters())
+        key = layer, layer.training, torch.is_grad_enabled(), trained
+        if key not in self.anatomies:
             length, tensors = self.layout.shard_length, tensors_in(inputs)
-            token = Nest(inputs).fill([part[at(token_dim(part, length), slice(1))].clone() for part in tensors])
-            with torch.no_grad(), without_zero_hooks([layer]), forked_rng(tensors[0].device), unrecorded():
-                run(attend, *token)
-            self.attention_calls[layer] = len(requests)
-        return self.attention_calls[layer]
+            token = [part.detach()[at(token_dim(part, length), slice(1))] for part in tensors]
+
+            def run_token(attend: Attend) -> Any:
+                leaves = [
+                    part.detach().requires_grad_(whole.requires_grad)
+                    for part, whole in zip(token, tensors, strict=True)
+                ]
+                return run(attend, *Nest(inputs).fill([leaf.clone() for leaf in leaves]))
+
+            with without_zero_hooks([layer]), unrecorded():
+                self.anatomies[key] = probe(layer, run_token, token[0].device)
+        return self.anatomies[key]
 
 
 def _attend_to_self(attend: Attend, request: Request) -> Tensor:

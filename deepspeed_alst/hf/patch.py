@@ -19,6 +19,7 @@ from deepspeed_alst.hf.parts import find_parts, language_model
 from deepspeed_alst.hf.route import flash_function
 from deepspeed_alst.hf.sharded_pass import ShardedPass
 from deepspeed_alst.memory.offload import Offload
+from deepspeed_alst.memory.probe import Anatomy
 from deepspeed_alst.memory.swap import swapped
 from deepspeed_alst.parallel.collectives import agree
 from deepspeed_alst.parallel.groups import Group, Topology
@@ -44,7 +45,7 @@ class Patch:
         earlier = vars(model).get(_ATTRIBUTE)
         self.model, self.mpu, self.watch = model, mpu, watch
         self.kernels = KernelChoice(flash_function(model.config.get_text_config()._attn_implementation))
-        self._attention_calls: dict[nn.Module, int] = {}
+        self._anatomies: dict[Any, Anatomy] = {}
         self._inside = False
         self._forward: Callable[..., Any] = earlier._forward if earlier else model.forward
         self._generate: Callable[..., Any] | None = earlier._generate if earlier else getattr(model, "generate", None)
@@ -104,7 +105,7 @@ class Patch:
         sequence = ShardedSequence(
             topology, inputs.layout.boundaries, self.kernels, None if chunks == "auto" else chunks
         )
-        runner = LayerRunner(settings, inputs.layout, sequence, parts.configs, offload, self._attention_calls)
+        runner = LayerRunner(settings, inputs.layout, sequence, parts.configs, offload, self._anatomies)
         sharded = ShardedPass(model, parts, inputs, runner)
         output = sharded.run(self._forward)
         try:

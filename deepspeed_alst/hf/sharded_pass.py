@@ -16,7 +16,7 @@ from deepspeed_alst.hf.route import routed
 from deepspeed_alst.hf.whole import rotary_forward, token_dim
 from deepspeed_alst.loss.head import Head
 from deepspeed_alst.memory.swap import swapped
-from deepspeed_alst.memory.zero import standing_in, without_zero_hooks
+from deepspeed_alst.memory.zero import standing_in
 from deepspeed_alst.parallel.collectives import assemble, sum_across
 
 
@@ -68,8 +68,8 @@ class ShardedPass:
         stack.enter_context(parts.decoder.register_forward_hook(self._gather_router_logits))
         stack.enter_context(swapped(self._model, "_loss_function", self._loss))
         stack.enter_context(self._head_stand_in)
-        self._head_stand_in.enter_context(without_zero_hooks([parts.head]))
-        self._head_stand_in.enter_context(_forwarding(parts.head, DeferredLogits))
+        # No hook sees this call of the head, ZeRO-3's included. They see the real one.
+        self._head_stand_in.enter_context(swapped(parts.head, "_call_impl", DeferredLogits))
 
     def _gather_router_logits(self, module: Any, args: Any, output: Any) -> None:
         """The balance loss is not a sum over shards, so the model gets every real token's routing to compute it."""

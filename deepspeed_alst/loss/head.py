@@ -16,11 +16,14 @@ from deepspeed_alst.memory.zero import call_gathered
 
 
 class _TargetLogprob(torch.autograd.Function):
-    """Backward turns the saved log-probabilities into the gradient in place, so it runs once, as tiles do."""
+    """Logits become log-probabilities and then their gradient in place, so backward can run only once."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor, with_entropy: bool) -> Tensor:
-        logprobs = logits.log_softmax(-1, dtype=wide(logits.dtype))
+        if logits.dtype == wide(logits.dtype) and not hasattr(logits.grad_fn, "_saved_result"):
+            logprobs = torch.log_softmax(logits, -1, out=logits.detach())
+        else:
+            logprobs = logits.log_softmax(-1, dtype=wide(logits.dtype))
         columns = [logprobs.gather(1, targets[:, None])]
         if with_entropy:
             logprobs.clamp_(min=-1e4)  # A logit of minus infinity adds 0 to the entropy, not NaN.

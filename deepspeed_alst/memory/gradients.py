@@ -45,7 +45,7 @@ class GradientSums:
         """
         live = [(output, grad) for output, grad in zip(outputs, grads, strict=True) if output.requires_grad]
         local = {id(leaf) for leaf in (*leaves, *also)}
-        reached = _leaves_behind([output for output, _ in live])
+        reached = leaves_behind([output for output, _ in live])
         self._weights.update({id(leaf): leaf for leaf in reached if id(leaf) not in local})
         found: Sequence[Tensor | None] = ()
         if reached:
@@ -113,7 +113,8 @@ def holders_when_unshared() -> tuple[int, int, int]:
     return seen[0]
 
 
-def _leaves_behind(outputs: Sequence[Tensor]) -> list[Tensor]:
+def leaves_behind(outputs: Sequence[Tensor]) -> list[Tensor]:
+    """The tensors that backward from `outputs` would give a gradient."""
     stack = [output.grad_fn for output in outputs]
     seen, leaves = set(), {id(output): output for output in outputs if output.is_leaf}
     while stack:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from deepspeed_alst.attention.sharded import Attention, Request, ShardedSequence, output_dot
 from deepspeed_alst.memory.gradients import GradientSums
 from deepspeed_alst.memory.job import Job
+from deepspeed_alst.memory.probe import Anatomy, left_out
 from deepspeed_alst.memory.tiles import Locate, tensors_in
 
 Attend = Callable[[Request], Tensor]
@@ -31,13 +32,14 @@ class SplitJob(Job):
         self,
         function: Callable[..., Any],
         layer: nn.Module,
+        anatomy: Anatomy,
         tiles: Sequence[slice],
         locate: Locate,
         sequence: ShardedSequence,
         keep: bool,
     ) -> None:
         super().__init__(function, [layer], tiles, sequence.shard_length, locate)
-        self._sequence, self._keep = sequence, keep
+        self._anatomy, self._sequence, self._keep = anatomy, sequence, keep
 
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         outs, lse = self._projected(inputs).forward(self.tiles, backward_follows=False)
@@ -46,7 +48,8 @@ class SplitJob(Job):
             if self._keep and self.differentiable:
                 kept = kept or [out.new_empty(out.shape[0], self.length, out.shape[2]), lse]
                 kept[0][:, tile] = out
-            self.results.add(tile, self._through(index, self.leaves(inputs, tile, False), out)[0])
+            with left_out(self._anatomy.feeds_attention):
+                self.results.add(tile, self._through(index, self.leaves(inputs, tile, False), out)[0])
         return kept
 
     def backward(
@@ -77,7 +80,9 @@ class SplitJob(Job):
         delta = None
         for index, (tile, out) in enumerate(zip(self.tiles, outs, strict=True)):
             leaves, out = self.leaves(inputs, tile, True), out.detach().requires_grad_()
-            result, request = self._through(index, leaves, out)
+            # With a kept output, this run also provides the queries, keys and values.
+            with left_out([*self._anatomy.feeds_output, *(() if kept else self._anatomy.feeds_attention)]):
+                result, request = self._through(index, leaves, out)
             (grad,) = sums.add(tile, leaves, tensors_in(result), self.results.gradients(tile, grads), True, also=[out])
             attention = attention or Attention(self._sequence, request, self.replay.seed)
             attention.put(tile, request if kept else None, grad)

@@ -45,9 +45,9 @@ def gather_ints(values: Sequence[int], group: Group) -> list[list[int]]:
     if group.size == 1:
         return [list(values)]
     mine = torch.tensor(values, dtype=torch.int64, device=local_device())
-    everyone = mine.new_empty(group.size * len(values))
-    dist.all_gather_into_tensor(everyone, mine, group=group.handle)
-    return everyone.view(group.size, -1).tolist()
+    everyone = mine.new_empty(group.size, len(values))
+    dist.all_gather(list(everyone), mine, group=group.handle)
+    return everyone.tolist()
 
 
 def gather_objects(value: Any, group: Group) -> list[Any]:

@@ -13,11 +13,14 @@ def main() -> None:
     import torch
     import transformers
 
-    from deepspeed_alst.parallel.mpu import start_distributed
+    from deepspeed_alst.parallel.mpu import skip_inference_op, start_distributed
     from deepspeed_alst.train.loop import train
 
     transformers.logging.disable_progress_bar()
     rank = os.environ.get("RANK", 0)
+    skip_inference_op()
+    if "OMP_NUM_THREADS" not in os.environ:  # Each rank would otherwise start a thread for every core.
+        torch.set_num_threads(max(torch.get_num_threads() // int(os.environ.get("LOCAL_SIZE", 1)), 1))
     try:
         start_distributed()
         train(args)

@@ -4,8 +4,6 @@ import codecs
 import glob
 import io
 import json
-import lzma
-import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -76,7 +74,7 @@ def _lines(path: Path) -> Iterator[str]:
                 yield line
     except UnicodeError:
         raise ValueError(f"{path}, line {number}: this is not UTF-8 text. Save it as UTF-8, or leave it out.") from None
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+    except Exception as error:  # Each decompressor has errors of its own.
         raise ValueError(f"{path}, after line {number}: cannot read on ({error}). Is the file whole?") from None
 
 

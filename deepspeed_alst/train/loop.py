@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import itertools
-import signal
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -20,6 +19,7 @@ from deepspeed_alst.train.corpus import Corpus
 from deepspeed_alst.train.model import save_final
 from deepspeed_alst.train.report import Report, peak_memory_bytes
 from deepspeed_alst.train.setup import Run, set_up
+from deepspeed_alst.train.stop import stop_requests
 
 
 def train(args: argparse.Namespace) -> None:
@@ -32,9 +32,7 @@ def train(args: argparse.Namespace) -> None:
         if steps < start:
             raise ValueError(f"The run is already at step {start}. Pass --steps {start} or more.")
         say(run.corpus.describe(), f"Resuming after step {start}." if start else "", flush=True)
-        stop_signals: list[int] = []
-        earlier = signal.signal(signal.SIGTERM, lambda number, _: stop_signals.append(number))
-        stack.callback(signal.signal, signal.SIGTERM, earlier)
+        must_stop = stack.enter_context(stop_requests())
         with together(world):
             report = Report(Path(args.output_dir), engine, start, steps) if world.rank == 0 else None
         if report:
@@ -46,7 +44,7 @@ def train(args: argparse.Namespace) -> None:
             values = _take_step(engine, batches)
             if run.eval_corpus and (step == steps or (args.eval_every and step % args.eval_every == 0)):
                 values["eval_loss"] = _evaluate(engine, run.eval_corpus)
-            peaks, stops = zip(*gather_ints([peak_memory_bytes(), len(stop_signals)], world), strict=True)
+            peaks, stops = zip(*gather_ints([peak_memory_bytes(), must_stop()], world), strict=True)
             with together(world):
                 if report:
                     report.step(step, {**values, "peak_memory_gib": max(peaks) / 2**30})

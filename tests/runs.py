@@ -1,0 +1,47 @@
+"""Setting up runs of the training command."""
+
+import json
+
+import torch
+from harness import build, ds_config, tiny
+
+from deepspeed_alst.train.arguments import parse
+from deepspeed_alst.train.loop import train
+
+DOCUMENTS = [torch.randint(3, 131, (n,), generator=torch.Generator().manual_seed(n)).tolist() for n in range(5, 60, 3)]
+
+
+def flags(folder, name, *more, size=2, stage=2, steps=6, top=None, **section):
+    """The flags of a run in `folder / name`, with four rows a step."""
+    if not (folder / "model").exists():
+        build(tiny(tie_word_embeddings=True)).save_pretrained(folder / "model")
+        (folder / "data.jsonl").write_text("\n".join(json.dumps({"input_ids": ids}) for ids in DOCUMENTS))
+    top = {
+        "optimizer": {"type": "AdamW", "params": {"lr": 3e-3, "torch_adam": True}},
+        "train_batch_size": 4,
+        **(top or {}),
+    }
+    top["scheduler"] = {
+        "type": "WarmupLR",
+        "params": {"warmup_min_lr": 1e-3, "warmup_max_lr": 3e-3, "warmup_num_steps": 5},
+    }
+    config = ds_config(size, stage, top=top, **{"tiled_mlp": True, "tiled_loss": True, **section})
+    del config["gradient_accumulation_steps"]
+    (folder / f"{name}.json").write_text(json.dumps(config))
+    paths = {"deepspeed_config": f"{name}.json", "model": "model", "data": "data.jsonl", "output-dir": name}
+    return [
+        *(f"--{flag}={folder / path}" for flag, path in paths.items()),
+        "--max-length=32",
+        f"--steps={steps}",
+        *more,
+    ]
+
+
+def run(argv):
+    train(parse(argv))
+
+
+def metrics(output_dir, key="loss"):
+    lines = [json.loads(line) for line in (output_dir / "metrics.jsonl").read_text().splitlines()]
+    assert [line["step"] for line in lines] == list(range(1, len(lines) + 1))
+    return [line.get(key) for line in lines]

@@ -118,9 +118,7 @@ def planner(args):
         {"shape": llama(512, 1024, 4, 1, 1000), "layers": 3, "lengths": [20000], "section": LEAN},
         {"shape": llama(288, 768, 9, 3, 4000), "layers": 4, "lengths": [12000], "section": {"size": 1}, "ranks": 1},
     ]
-    print(
-        "\n| Hidden, MLP, heads, KV heads, vocabulary | Layers | Tokens | Section | Predicted, MiB | Measured, MiB | Error |"
-    )
+    print("\n| Shape | Layers | Tokens | Section | Predicted, MiB | Measured, MiB | Error |")
     print("|---|---|---|---|---|---|---|")
     errors = []
     for case in cases:

@@ -52,7 +52,7 @@ def running(case):
 
 
 def step_times(cases, rounds):
-    """Each round's seconds, and the first loss, by name. The cases take turns, so that a change in the machine's speed hits all."""
+    """Each round's seconds, and the first loss, by name. Cases take turns, as a machine's speed drifts."""
     with ExitStack() as stack:
         steps = {name: stack.enter_context(running(case)) for name, case in cases.items()}
         losses = {name: step()["loss"] for name, step in steps.items()}

@@ -11,7 +11,7 @@ TILE = 512
 
 
 def start_peer(arguments, recompute):
-    """With `recompute`: checkpointing and its tiled MLP. Without: nothing is computed twice. Both use its tiled loss."""
+    """With `recompute`: checkpointing and its tiled MLP. Without: neither. Both use its tiled loss."""
     model, size, rank = arguments["model"], dist.get_world_size(), dist.get_rank()
     mpu = ulysses_sp.UlyssesSPAttentionHF.register_with_transformers(model, "sdpa", size, 1)
     if recompute:

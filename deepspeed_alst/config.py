@@ -27,8 +27,8 @@ class _Section(BaseModel):
 class OffloadSettings(_Section):
     """Where checkpoints wait for backward."""
 
-    device: Literal["none", "cpu", "nvme"] = Field("none", description='"none", "cpu" or "nvme"')
-    nvme_path: str | None = Field(None, description="the path of a folder")
+    device: Literal["none", "cpu", "nvme"] = Field(default="none", description='"none", "cpu" or "nvme"')
+    nvme_path: str | None = Field(default=None, description="the path of a folder")
 
     @model_validator(mode="after")
     def _path_goes_with_nvme(self) -> "OffloadSettings":
@@ -40,19 +40,21 @@ class OffloadSettings(_Section):
 class Settings(_Section):
     """The section. Each description completes the sentence "use ..." in an error."""
 
-    size: _Count = Field(1, description=_COUNT)
-    ring_size: _Count = Field(1, description=_COUNT)
-    tiled_mlp: bool | _Count = Field(True, description=_TILE)
-    tiled_loss: bool | _Count = Field(True, description=_TILE)
-    activation_checkpointing: bool = Field(True, description=_BOOL)
-    keep_attention_output: bool = Field(True, description=_BOOL)
-    attention_head_chunks: Literal["auto"] | _Count = Field("auto", description=f'"auto" or {_COUNT}')
-    activation_offload: OffloadSettings = Field(OffloadSettings(), description='an object such as {"device": "cpu"}')
-    loss_reduction: Literal["token", "sample"] = Field("token", description='"token" or "sample"')
-    on_nonfinite: Literal["raise", "skip", "ignore"] = Field("raise", description='"raise", "skip" or "ignore"')
-    disable_in_eval: bool = Field(False, description=_BOOL)
-    debug_skip_attention: bool = Field(False, description=_BOOL)
-    allow_unverified_model: bool = Field(False, description=_BOOL)
+    size: _Count = Field(default=1, description=_COUNT)
+    ring_size: _Count = Field(default=1, description=_COUNT)
+    tiled_mlp: bool | _Count = Field(default=True, description=_TILE)
+    tiled_loss: bool | _Count = Field(default=True, description=_TILE)
+    activation_checkpointing: bool = Field(default=True, description=_BOOL)
+    keep_attention_output: bool = Field(default=True, description=_BOOL)
+    attention_head_chunks: Literal["auto"] | _Count = Field(default="auto", description=f'"auto" or {_COUNT}')
+    activation_offload: OffloadSettings = Field(
+        default=OffloadSettings(), description='an object such as {"device": "cpu"}'
+    )
+    loss_reduction: Literal["token", "sample"] = Field(default="token", description='"token" or "sample"')
+    on_nonfinite: Literal["raise", "skip", "ignore"] = Field(default="raise", description='"raise", "skip" or "ignore"')
+    disable_in_eval: bool = Field(default=False, description=_BOOL)
+    debug_skip_attention: bool = Field(default=False, description=_BOOL)
+    allow_unverified_model: bool = Field(default=False, description=_BOOL)
 
     @model_validator(mode="after")
     def _keys_agree(self) -> "Settings":

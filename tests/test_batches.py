@@ -170,7 +170,7 @@ def _evaluate(stage, disable):
         batch(2, 23, dist.get_rank() * disable),
     )
     expected, sizes = build(tiny())(**rows).loss.item(), []
-    model.lm_head.register_forward_hook(lambda _, args, out: sizes.append(len(out)))
+    model.lm_head.register_forward_hook(lambda _, args, out: sizes.extend(out.shape[:1]))
     with torch.no_grad(), mock.patch("torch.autograd.grad", side_effect=AssertionError("gradient work")):
         engine.eval()
         assert engine(**rows).loss.item() == pytest.approx(expected, rel=1e-5)

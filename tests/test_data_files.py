@@ -9,7 +9,6 @@ import lzma
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import zstandard
 
 from deepspeed_alst.train.corpus import Corpus
 from deepspeed_alst.train.encode import Encoder
@@ -20,6 +19,10 @@ CHAT = [
     {"role": role, "content": text}
     for role, text in zip(["user", "assistant"] * 2, ["Hi", "Hello", "Bye", "Ciao"], strict=True)
 ]
+
+
+def zstd(data):
+    return pa.compress(data, "zstd", asbytes=True)
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +55,7 @@ def everything(corpus):
         ("a.jsonl.gz", gzip.compress(LINES.encode("utf-8-sig"))),
         ("a.jsonl.bz2", bz2.compress(LINES.encode())),
         ("a.jsonl.xz", lzma.compress(LINES.encode())),
-        ("a.jsonl.zst", zstandard.compress(LINES.encode())),
+        ("a.jsonl.zst", zstd(LINES.encode())),
     ],
     ids=lambda value: value if len(value) < 20 else "",
 )
@@ -122,7 +125,7 @@ def test_long_documents_are_split_and_every_label_is_kept(read):
         ("a.txt", b"fine\ncaf\xe9\n", r"a\.txt, line 2: this is not UTF-8"),
         ("a.txt.gz", gzip.compress(b"abc\n" * 999)[:-9], "Is the file whole"),
         ("a.txt.zst", b"not zstandard", "Is the file whole"),
-        ("a.txt.zst", zstandard.compress(bytes(range(32, 127)) * 9999)[:-9], "Is the file whole"),
+        ("a.txt.zst", zstd(bytes(range(32, 127)) * 9999)[:-9], "Is the file whole"),
         ("a.parquet", "nonsense", "Is the file whole"),
         ("a.csv", "text\nabc", "Convert it"),
         ("a.txt", "", "nothing to predict"),

@@ -110,7 +110,7 @@ def assert_same_run(got, expected):
     assert_close(*({name: torch.tensor(change) for name, change in run[1].items()} for run in (got, expected)))
 
 
-@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("stage", [0, 3])
 def test_trainer_and_its_resume(ranks, tmp_path, stage):
     expected = ranks(2).run(_fit, tmp_path / "plain", False, stage)[0]
     assert_same_run(ranks(4).run(_fit, tmp_path / "ours", True, stage)[0], expected)

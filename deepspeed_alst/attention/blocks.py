@@ -45,7 +45,7 @@ def plan_rows(
     height: int,
     width: int,
 ) -> list[Row]:
-    """Blocks of at most `height` by `width`. Spans are places in the sequence; slices index the spans laid end to end."""
+    """Blocks of at most `height` by `width`. Spans lie in the sequence; slices index them laid end to end."""
     reach = window or boundaries[-1]
     rows = []
     for span, origin in with_origins(query_spans):

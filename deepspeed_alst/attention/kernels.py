@@ -49,12 +49,14 @@ class MathKernel(Kernel):
         self.limit = limit
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block, scores: Scores) -> tuple[Tensor, Tensor]:
-        logits = self._logits(*_grouped(k.shape[0], q, k), scores).add_(_bias(q, k, block, wide(q.dtype)))
+        bias = _bias(q, k, block, wide(q.dtype))
+        q, k, v = _grouped(k.shape[0], q, k, v)
+        logits = self._logits(q, k, scores).add_(bias)
         lse = logits.logsumexp(-1, keepdim=True)
         weights = logits.sub_(lse).exp_()
         if scores.dropout:
             weights *= self._kept(weights, block, scores)
-        return (weights @ _grouped(k.shape[0], v)[0]).flatten(0, 1), lse.flatten(0, 1)[..., 0]
+        return (weights @ v).flatten(0, 1), lse.flatten(0, 1)[..., 0]
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, block: Block, scores: Scores

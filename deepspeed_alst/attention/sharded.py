@@ -105,7 +105,7 @@ class Attention:
         if grad is not None:
             self._grad = self._grad or self._exchange.empty(grad, self._split.query)
             parts, into = [*parts, grad], [*into, self._grad]
-        self._exchange.scatter_heads(tile, parts, into)  # type: ignore[arg-type]
+        self._exchange.scatter_heads(tile, parts, into)
 
     def forward(self, tiles: Sequence[slice], backward_follows: bool) -> tuple[Iterator[Tensor], Tensor]:
         """Attend. Returns each tile's output, and the log-sum-exp that `backward` needs."""

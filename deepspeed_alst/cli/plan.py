@@ -40,7 +40,7 @@ def plan(shape: Shape, config: Mapping[str, Any], cluster: Cluster) -> dict[str,
         raise ValueError(f"{SECTION}.size {settings.size} must divide --gpus {cluster.gpus}.")
     length, rows = _longest(shape, config, cluster), _rows(config)
     need = footprint(shape, config, cluster.gpus, length * rows)
-    gains = [
+    gains: list[dict[str, Any]] = [
         {"change": change, "max_length": _longest(shape, _changed(config, change), cluster)}
         for change in _changes(shape, config, cluster)
     ]

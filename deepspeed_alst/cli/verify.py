@@ -53,7 +53,7 @@ def _compare(config: PreTrainedConfig, trust_remote_code: bool, section: dict[st
     except Exception as error:
         return f"a tiny copy does not run in plain transformers ({_brief(repr(error))})", torch.nan
     group = prepare(model, {"sequence_parallel": section}).topology.sequence
-    errors = {}
+    errors: dict[str, float] = {}
     for batch, expected_loss, expected in cases:
         loss = model(**batch).loss
         got = {name: sum_across(grad, group) for name, grad in _gradients(model, loss).items()}
@@ -63,7 +63,7 @@ def _compare(config: PreTrainedConfig, trust_remote_code: bool, section: dict[st
     return EXACT if worst <= TOLERANCE else "its loss or gradients differ from plain transformers", worst
 
 
-def _packed_case(plain: nn.Module) -> tuple[dict[str, Any], float, dict[str, Tensor]]:
+def _packed_case(plain: Any) -> tuple[dict[str, Any], float, dict[str, Tensor]]:
     """A row of three documents and a left-padded row, against each document run alone."""
     ids = _tokens(31)
     lengths, padding = [9, 15, 7, 26], 5
@@ -75,14 +75,14 @@ def _packed_case(plain: nn.Module) -> tuple[dict[str, Any], float, dict[str, Ten
         for document in ids[mask.bool()].split(lengths)
     ]
     loss = torch.cat(losses).mean()
-    batch = {
+    batch: dict[str, Any] = {
         "input_ids": ids,
         "attention_mask": mask,
         "position_ids": positions,
         "labels": ids.masked_fill(mask == 0, IGNORE),
     }
-    if hasattr(plain.config.get_text_config(), "output_router_logits"):  # type: ignore[union-attr]
-        batch["output_router_logits"] = False  # type: ignore[assignment]
+    if hasattr(plain.config.get_text_config(), "output_router_logits"):
+        batch["output_router_logits"] = False
     return batch, loss.item(), _gradients(plain, loss)
 
 

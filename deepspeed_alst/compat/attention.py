@@ -72,8 +72,8 @@ class UlyssesSPAttentionHF(nn.Module):
         skip = self.skip_all_but_last_attention_debug_mode and module.layer_idx != self.num_hidden_layers - 1
         reach = Reach(window=1) if skip else mask.reach
         outs = [
-            row.attend(read_request(module, *qkv, reach, **kwargs))  # type: ignore[call-arg, misc]
-            for row, *qkv in zip(mask.rows, query.split(1), key.split(1), value.split(1), strict=True)
+            row.attend(read_request(module, q, k, v, reach, **kwargs))
+            for row, q, k, v in zip(mask.rows, query.split(1), key.split(1), value.split(1), strict=True)
         ]
         return torch.stack([out.transpose(0, 1) for out in outs]).flatten(2), None
 

@@ -98,7 +98,7 @@ class UlyssesSPFwdLossBwdWithLogits:
 
 
 def _shard(batch: Mapping[str, Any], group: Group) -> dict[str, Any]:
-    """Rows are filled up to a multiple of the group's size with unlabelled tokens, which come last and so are unseen."""
+    """Rows are filled up to a multiple of the group's size with unlabelled tokens, which no real token sees."""
     documents = find_documents(batch)
     whole = {key: value for key, value in batch.items() if key not in ("labels", *BOUNDARY_KEYS)}
     whole["position_ids"] = documents.positions

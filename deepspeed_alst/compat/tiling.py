@@ -23,7 +23,7 @@ def sequence_tiled_compute(
     output_unshard_dimension: int = 1,
     output_reduction: str | None = "mean",
 ) -> Tensor:
-    """`fn(**kwargs)` over `shards` tiles of dimension 1. `output_unshard_dimension=0` means that it returns a scalar."""
+    """`fn(**kwargs)` over `shards` tiles of dimension 1. `output_unshard_dimension=0` says it returns a scalar."""
     if output_reduction not in (None, "mean", "sum") or output_unshard_dimension not in (0, 1):
         raise ValueError('output_reduction must be None, "mean" or "sum", and output_unshard_dimension 0 or 1.')
     size, scalar = _tile_size(seqlen, shards), output_unshard_dimension == 0

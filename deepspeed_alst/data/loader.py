@@ -30,7 +30,7 @@ def wrap_loader(loader: Iterable[Any], mpu: Mpu, per_rank: bool | None = None) -
 
 
 class StepLoader:
-    """Yields whole optimizer steps. `source` says who draws distinct batches: each "rank", "replica", or the "world"."""
+    """Yields whole optimizer steps. `source` says who draws distinct batches: a "rank", "replica" or "world"."""
 
     def __init__(self, loader: Iterable[Any], mpu: Mpu, source: str) -> None:
         self.loader, self._mpu, self._source = loader, mpu, source

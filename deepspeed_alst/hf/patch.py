@@ -51,9 +51,9 @@ class Patch:
         self._generate: Callable[..., Any] | None = earlier._generate if earlier else getattr(model, "generate", None)
         vars(model)[_ATTRIBUTE] = self
         if earlier is None:
-            model.forward = _method(model, self._forward, "forward")  # type: ignore[method-assign]
+            model.forward = _method(model, self._forward, "forward")
             if self._generate is not None:
-                model.generate = _method(model, self._generate, "generate")  # type: ignore[method-assign]
+                model.generate = _method(model, self._generate, "generate")
             find_parts(model).decoder.register_forward_pre_hook(_method(model, self.refuse_bypass, "refuse_bypass"))
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:

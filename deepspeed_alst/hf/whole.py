@@ -80,7 +80,7 @@ def indexes_tokens(layer: nn.Module) -> list[nn.Module]:
 
 
 @contextmanager
-def true_indices(modules: list[nn.Module], indices: Tensor | None, attend: Attend) -> Iterator[Attend]:
+def true_indices(modules: list[nn.Module], indices: Any, attend: Attend) -> Iterator[Attend]:
     """Turn their scaling off, and yield an `attend` that scales by each token's index in its document."""
     with ExitStack() as stack:
         for module in modules:

@@ -42,7 +42,7 @@ def reduce_loss(
     total, count, step_count, nonzero = totals.unbind()
     torch._assert_async(
         ((count > 0) | (nonzero == 0)).all(),
-        "reduce_loss got a non-zero loss, but num_tokens is 0 on every rank. Pass the count that the loss averages over.",
+        "reduce_loss got a non-zero loss, but num_tokens is 0 on every rank. Pass the count behind the mean.",
     )
     scale = (1 if step_tokens is None else mpu.accumulation_steps) / torch.where(step_count > 0, step_count, 1)
     # DeepSpeed averages gradients over replicas, which the count has already done.

@@ -88,7 +88,8 @@ class GradientSums:
 
 def holders(grad: Tensor) -> tuple[int, int, int]:
     """How many references there are to `grad` and its memory. Call it straight from a `backward(ctx, *grads)`."""
-    return sys.getrefcount(grad), grad._use_count(), torch._C._storage_Use_Count(grad.untyped_storage()._cdata)
+    storage_holders = torch._C._storage_Use_Count(grad.untyped_storage()._cdata)
+    return sys.getrefcount(grad), grad._use_count(), storage_holders  # type: ignore[attr-defined]
 
 
 @functools.cache

@@ -5,7 +5,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import IO, Any
 
 import torch
@@ -148,7 +148,5 @@ def _unpack(saved: Any) -> Tensor:
 
 
 def _close(file: IO[bytes]) -> None:
-    try:
+    with suppress(OSError):  # The disk was full, which `finish` reports.
         file.close()
-    except OSError:  # The disk was full, which `finish` reports.
-        pass

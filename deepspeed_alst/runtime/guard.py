@@ -2,14 +2,15 @@
 
 import inspect
 import logging
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import deepspeed.comm as dist
 import torch
 from deepspeed.runtime.engine import DeepSpeedEngine
 from torch import Tensor, nn
 
-from deepspeed_alst.parallel.collectives import agree
+from deepspeed_alst.memory.swap import swapped
+from deepspeed_alst.parallel.collectives import agree, gather_ints
 from deepspeed_alst.parallel.groups import local_device
 from deepspeed_alst.parallel.mpu import Mpu
 
@@ -89,8 +90,6 @@ class _StepGuard:
         engine.backward, engine._take_model_step = self.backward, self.take_step
         if hasattr(engine.optimizer, "check_grad_overflow"):
             engine.optimizer.check_grad_overflow = True
-        if isinstance(engine.optimizer, torch.optim.Optimizer) and engine.optimizer is engine.basic_optimizer:
-            self._step, engine.optimizer.step = engine.optimizer.step, self.plain_step
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
         finite = loss.detach().isfinite().all()
@@ -98,21 +97,14 @@ class _StepGuard:
         # A bad loss can have finite gradients. Spoil them, so that the step is dropped all the same.
         return self._backward(loss * torch.where(finite, 1.0, torch.nan).to(loss.dtype), *args, **kwargs)
 
-    def plain_step(self, *args: Any, **kwargs: Any) -> Any:
-        """Without ZeRO in fp32 the engine calls the optimizer itself, and reads `overflow` off it."""
-        grads = [param.grad for param in self._engine.module.parameters() if param.grad is not None]
-        bad = (~torch.nn.utils.get_total_norm(grads).isfinite()).float().to(local_device())
-        dist.all_reduce(bad)
-        self._engine.optimizer.overflow = bool(bad)
-        return None if bad else self._step(*args, **kwargs)
-
     def take_step(self, *args: Any, **kwargs: Any) -> None:
         engine = self._engine
-        self._take_step(*args, **kwargs)
+        with self._plain_optimizer_check():
+            self._take_step(*args, **kwargs)
         if engine.was_step_applied():
             self._skips_in_a_row = 0
             return
-        flags = agree(engine.mpu.world, None, [bool(self._bad_loss)])
+        flags = gather_ints([bool(self._bad_loss)], engine.mpu.world)
         self._bad_loss.zero_()
         ranks = ", ".join(f"rank {rank}" for rank, (flag,) in enumerate(flags) if flag)
         fault = f"is NaN or infinite at step {engine.global_steps}"
@@ -127,3 +119,13 @@ class _StepGuard:
             )
         if engine.global_rank == 0:
             logger.warning("%s. The step is skipped (%d so far).", fault, engine.skipped_steps)
+
+    def _plain_optimizer_check(self) -> AbstractContextManager[None]:
+        """Without ZeRO in fp32 the engine calls the optimizer itself, and then reads `overflow` off it."""
+        optimizer = self._engine.optimizer
+        if optimizer is not self._engine.basic_optimizer:
+            return nullcontext()
+        grads = [param.grad for param in self._engine.module.parameters() if param.grad is not None]
+        bad = not torch.nn.utils.get_total_norm(grads).isfinite()
+        optimizer.overflow = any(flag for (flag,) in gather_ints([bad], self._engine.mpu.world))
+        return swapped(optimizer, "step", lambda: None) if optimizer.overflow else nullcontext()

@@ -2,6 +2,7 @@
 
 import bisect
 import hashlib
+import itertools
 import json
 import shutil
 from collections.abc import Iterator, Sequence
@@ -82,14 +83,14 @@ def _build(files: list[Path], encoder: Encoder, max_length: int, folder: Path) -
                 named = isinstance(record, TextFile) and str(error).startswith(place)
                 raise ValueError(str(error) if named else f"{place}: {error}.") from None
     lengths = np.diff(edges)
-    labels = np.memmap(partial / "tokens", np.int32, "r")[1::2] if edges[-1] else np.empty(0)
+    stored = np.memmap(partial / "tokens", np.int32, "r")[1::2] if edges[-1] else np.empty(0)
     # A piece starts on the last token of the one before, so that every label is predicted once.
     pieces = [
         (start, min(start + max_length, stop))
-        for first, stop in zip(edges, edges[1:], strict=False)
+        for first, stop in itertools.pairwise(edges)
         for start in range(first, max(stop - 1, first + 1), max_length - 1)
     ]
-    useful = [(start, stop) for start, stop in pieces if (labels[start + 1 : stop] != IGNORE).any()]
+    useful = [(start, stop) for start, stop in pieces if (stored[start + 1 : stop] != IGNORE).any()]
     if not useful:
         raise ValueError(f"There is nothing to predict in {files[0]}{' and the other files' * (len(files) > 1)}.")
     rows = _pack(useful, max_length)

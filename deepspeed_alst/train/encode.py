@@ -57,7 +57,8 @@ class Encoder:
 
     def _text(self, parts: Iterator[tuple[str, int]]) -> Iterator[Tokens]:
         """Each part comes with how many of its last characters are trained on."""
-        eos, ids = self.tokenizer.eos_token_id, []
+        eos = self.tokenizer.eos_token_id
+        ids: list[int] = []
         for index, (text, trained) in enumerate(part for part in parts if part[0]):
             spans = [(len(text) - trained, len(text))]
             ids, labels = self._tokens(text, spans, add_special_tokens=index == 0, split_special_tokens=True)
@@ -84,7 +85,9 @@ class Encoder:
             if not text.startswith(before):
                 raise ValueError("the chat template rewrites earlier turns, so give this row as input_ids and labels")
             spans.append((len(before), len(through) if text.startswith(through) else self._turn_end(text, len(before))))
-        ids, labels, offset = [], [], 0
+        ids: list[int] = []
+        labels: list[int] = []
+        offset = 0
         for piece in text.split(_BREAK):
             more = self._tokens(
                 piece, [(start - offset, stop - offset) for start, stop in spans], add_special_tokens=False

@@ -1,17 +1,25 @@
 """Reading records from data files, a little at a time."""
 
+import bz2
 import codecs
 import glob
+import gzip
 import io
 import json
+import lzma
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import fsspec
 
-_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd"}
+def _open_zstd(path: Path, mode: str) -> Any:
+    import pyarrow  # It comes with `datasets`, and unlike `zstandard` it notices a file that is cut short.
+
+    return pyarrow.input_stream(str(path), compression="zstd")
+
+
+_COMPRESSIONS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": _open_zstd}
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
 _TABLES = {".parquet": "parquet", ".arrow": "arrow"}
 _TEXT_PART = 1 << 20
@@ -62,7 +70,7 @@ def _lines(path: Path) -> Iterator[str]:
     """Lines with plain line feeds, whatever the file's byte-order mark and line endings."""
     number = 0
     try:
-        with fsspec.filesystem("file").open(str(path), "rb", compression=_COMPRESSIONS.get(path.suffix.lower())) as raw:
+        with _COMPRESSIONS.get(path.suffix.lower(), open)(path, "rb") as raw:
             stream = io.BufferedReader(raw)
             utf16 = stream.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
             # Bad bytes are let through as surrogates, so that the error can name their line.
@@ -72,6 +80,8 @@ def _lines(path: Path) -> Iterator[str]:
                 if "\0" in line:
                     raise UnicodeError
                 yield line
+    except ImportError:
+        raise _needs_datasets(path) from None
     except UnicodeError:
         raise ValueError(f"{path}, line {number}: this is not UTF-8 text. Save it as UTF-8, or leave it out.") from None
     except Exception as error:  # Each decompressor has errors of its own.
@@ -93,7 +103,7 @@ def _table_rows(path: Path, builder: str) -> Iterator[tuple[str, Any]]:
     try:
         import datasets
     except ImportError:
-        raise ValueError(f"{path}: reading it needs the `datasets` package. Install it with pip.") from None
+        raise _needs_datasets(path) from None
     number = 0
     try:
         rows = datasets.load_dataset(builder, data_files=glob.escape(str(path)), split="train", streaming=True)
@@ -101,3 +111,7 @@ def _table_rows(path: Path, builder: str) -> Iterator[tuple[str, Any]]:
             yield f"{path}, row {number}", row
     except (OSError, ValueError) as error:
         raise ValueError(f"{path}, after row {number}: cannot read on ({error}). Is the file whole?") from None
+
+
+def _needs_datasets(path: Path) -> ValueError:
+    return ValueError(f"{path}: reading it needs the `datasets` package. Install it with pip.")

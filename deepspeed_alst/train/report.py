@@ -31,8 +31,8 @@ class Report:
             file.write(json.dumps({"step": step, **dict.fromkeys(values), **finite}) + "\n")
         if self._engine.monitor.enabled:
             self._engine.monitor.write_events([(f"Train/{key}", float(value), step) for key, value in finite.items()])
-        shown = f"loss {values['loss']:.4f}, {values['tokens_per_second']:,.0f} tokens/s, peak {values['peak_memory_gib']:.1f} GiB"
-        self._bar.set_postfix_str(shown, refresh=False)
+        shown = "loss {loss:.4f}, {tokens_per_second:,.0f} tokens/s, peak {peak_memory_gib:.1f} GiB"
+        self._bar.set_postfix_str(shown.format(**values), refresh=False)
         self._bar.update()
 
     def close(self) -> None:

@@ -218,7 +218,7 @@ def test_one_ranks_bad_batch_stops_all_replicas(ranks, change, message):
 
 
 def _call_decoder():
-    pair()[1].model(batch()["input_ids"])
+    pair()[1].eval().model(batch()["input_ids"]).last_hidden_state.sum().backward()
 
 
 def test_training_through_the_bare_decoder_is_refused(ranks):

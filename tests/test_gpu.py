@@ -75,3 +75,19 @@ def test_updates(card, tmp_path, family, stage, section):
     if section.get("activation_offload") == {"device": "nvme"}:
         section = {"activation_offload": {"device": "nvme", "nvme_path": str(tmp_path)}}
     card.run(_update, family, stage, section)
+
+
+def _with_liger():
+    from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+    plain, model = build(tiny()), build(tiny()).cuda()
+    start, expected = weights(plain), oracle(plain, [[batch(2, 37)]])[0]
+    apply_liger_kernel_to_llama(model=model)
+    train(start_engine(model, ds_config(2, 2)), [batch(2, 37)])
+    assert_close(since(start, model), expected, 1e-3)
+
+
+def test_liger_kernel(card):
+    """Last, because Liger patches transformers for the whole process."""
+    pytest.importorskip("liger_kernel")
+    card.run(_with_liger)

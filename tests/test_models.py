@@ -1,7 +1,9 @@
 """Model families and their features."""
 
 import copy
+import functools
 import json
+import types
 from pathlib import Path
 
 import pytest
@@ -19,6 +21,7 @@ from harness import (
     tiny,
     with_lora,
 )
+from test_batches import padded
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaForCausalLM
 
 import deepspeed_alst
@@ -204,3 +207,49 @@ def _real_model():
 
 def test_smollm2_update_equals_plain_transformers(ranks):
     ranks(2).run(_real_model, timeout=500)
+
+
+@pytest.mark.parametrize("family", ["opt", "ctrl", "gemma2"])
+def test_frozen_mlps_pass_gradients_on(ranks, family):
+    """With no weight gradient to show it, a ReLU hides from the probe that the product before it is needed."""
+    adapt = functools.partial(with_lora, target_modules=["q_proj", "v_proj", "Wq", "Wv"])
+    ranks(2).run(matches_oracle, BATCHES, model=tiny(family), adapt=adapt)
+
+
+@pytest.mark.parametrize("family", ["opt", "gpt2"])
+def test_left_padding_does_not_count_in_positions(ranks, family):
+    ranks(2).run(matches_oracle, [padded("left")], model=tiny(family))
+
+
+@pytest.mark.parametrize("family", ["gemma4_text", "gemma3n_text"])
+def test_layers_that_share_keys_and_values(ranks, family):
+    model = tiny(family, None)
+    model.num_hidden_layers = 4
+    model.num_kv_shared_layers, model.layer_types = 2, ["sliding_attention", "full_attention"] * 2
+    fails_everywhere(ranks(2), "activation_checkpointing to false", _prepare, model)
+    ranks(2).run(matches_oracle, BATCHES[1:], ds_config(activation_checkpointing=False), model)
+
+
+def _with_value_head():
+    deepspeed_alst.prepare(torch.nn.ModuleDict({"lm": build(tiny()), "value": torch.nn.Linear(64, 1)}), ds_config())
+
+
+def test_options_that_would_be_inexact_are_refused(ranks):
+    fails_everywhere(ranks(2), "configured with layerdrop", _prepare, tiny("opt", layerdrop=0.1))
+    fails_everywhere(ranks(2), "value.weight lies outside", _with_value_head)
+
+
+def _with_a_fused_loss_forward():
+    def forward(self, input_ids=None, labels=None, skip_logits=None, **kwargs):
+        """Like Liger-Kernel's, it would go past the head and the loss function unless told not to."""
+        assert skip_logits is False
+        return LlamaForCausalLM.forward(self, input_ids, labels=labels, **kwargs)
+
+    plain, model = build(tiny()), build(tiny())
+    model.forward = types.MethodType(forward, model)
+    deepspeed_alst.prepare(model, ds_config())
+    same_gradients(plain, model, lambda model: model(**batch()).loss)
+
+
+def test_a_forward_patched_with_a_fused_loss(ranks):
+    ranks(2).run(_with_a_fused_loss_forward)

@@ -20,7 +20,8 @@ def check(ranks: Ranks, family: str) -> tuple[str, float]:
         config = transformers.AutoConfig.for_model(family)
     except Exception:
         return "transformers has no working default config for it", float("nan")
-    return verify(ranks, config)
+    verdict, error = verify(ranks, config)
+    return verdict.split(" (")[0], error
 
 
 def main() -> None:

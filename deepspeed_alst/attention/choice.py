@@ -11,6 +11,9 @@ from deepspeed_alst.attention.blocks import Block
 from deepspeed_alst.attention.flash import VarlenKernel, package_kernel, torch_kernel
 from deepspeed_alst.attention.kernels import CpuKernel, Kernel, MathKernel, Scores
 
+# Queries, keys, causal, window. Flash attention has a path of its own for one query.
+_TRIALS = ((9, 9, True, None), (9, 9, True, 2), (9, 5, False, None), (5, 9, False, 1), (1, 9, False, None))
+
 
 class KernelChoice:
     """On CUDA: the user's flash package, else torch's, else plain products. A fused kernel must pass a trial first."""
@@ -54,7 +57,7 @@ def _try_out(kernel: VarlenKernel, reference: Kernel, like_q: Tensor, like_v: Te
     def draw(heads: int, length: int, like: Tensor) -> Tensor:
         return torch.randn(heads, length, like.shape[2], generator=generator).to(like)
 
-    for rows, columns, causal, left in ((9, 9, True, None), (9, 9, True, 2), (9, 5, False, None), (5, 9, False, 1)):
+    for rows, columns, causal, left in _TRIALS:
         block = Block(slice(0, rows), slice(0, columns), causal, left)
         inputs = draw(2, rows, like_q), draw(1, columns, like_q), draw(1, columns, like_v)
         out, lse = reference.forward(*inputs, block, scores)

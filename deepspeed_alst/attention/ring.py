@@ -47,16 +47,13 @@ class Ring:
 
     def backward(
         self, grad: Tensor, delta: Tensor, q: Tensor, k: Tensor, v: Tensor, lse: Tensor, kv_grads: list[Tensor]
-    ) -> list[Tensor]:
-        """Replace `q` with its gradient, and return `kv_grads` plus those of `k` and `v`.
+    ) -> None:
+        """Replace `q` with its gradient, and add those of `k` and `v` to the two entries of `kv_grads`.
 
         `delta` is `(grad * out).sum(-1)`, which is all that backward needs of the output.
         """
         sums = self._sums(q)
-        arrive: Callable[[], list[Tensor]] | None = None
         for rows, scores, keys, values in self._visits(k, v):
-            # The sums for these keys are still on their way here, so start from zero and add them afterwards.
-            dk, dv = kv_grads if arrive is None else (_zeros(k), _zeros(v))
             for row in rows:
                 total = _zeros(q[:, row.queries]) if sums is None else sums[:, row.queries]
                 out = _stand_in_output(grad[:, row.queries], delta[:, row.queries])
@@ -64,19 +61,16 @@ class Ring:
                     at, within = block.queries, _within(block.queries, row)
                     inputs = q[:, at], keys[:, block.keys], values[:, block.keys]
                     parts = self.kernel.backward(grad[:, at], *inputs, out[:, within], lse[:, at], block, scores)
-                    for target, part in zip(
-                        (total[:, within], dk[:, block.keys], dv[:, block.keys]), parts, strict=True
-                    ):
-                        target += part
+                    total[:, within] += parts[0]
+                    kv_grads[0][:, block.keys] += parts[1]
+                    kv_grads[1][:, block.keys] += parts[2]
                 if sums is None:
                     q[:, row.queries] = total
-            if arrive is not None:
-                torch._foreach_add_([dk, dv], arrive())
-            arrive = self._pass_on([dk, dv], tag=2)
+            # The sums follow their keys, and are home after the last step. Overlapping this would cost another copy.
+            for index in range(len(kv_grads)):
+                (kv_grads[index],) = self._pass_on([kv_grads[index]], tag=2)()
         if sums is not None:
             q.copy_(sums)
-        assert arrive is not None
-        return arrive()
 
     def _sums(self, like: Tensor) -> Tensor | None:
         return _zeros(like) if self.group.size > 1 else None

@@ -138,7 +138,7 @@ class Attention:
         with torch.autocast(q.device.type, enabled=False):
             for index, (heads, kv, ring) in enumerate(self._groups):
                 sums = sums or [torch.zeros_like(part[kv], dtype=wide(part.dtype)) for part in (k, v)]
-                sums = ring.backward(grad[heads], delta[heads], q[heads], k[kv], v[kv], lse[heads], sums)
+                ring.backward(grad[heads], delta[heads], q[heads], k[kv], v[kv], lse[heads], sums)
                 if all(later != kv for _, later, _ in self._groups[index + 1 :]):
                     k[kv], v[kv] = sums
                     sums = []

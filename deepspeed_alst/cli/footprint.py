@@ -121,7 +121,7 @@ def _add_activations(
     output_grad = heads * ulysses * (shape.value_dim * item + 8)
     sums = kv_group * kv_dim * ulysses * 4
     if settings.ring_size > 1:
-        sums += (group * shape.key_dim * 4 + kv_group * kv_dim * (8 + 2 * item)) * ulysses
+        sums += (group * shape.key_dim * 4 + kv_group * kv_dim * (2 + 2 * item)) * ulysses
     saved = hidden + output * settings.keep_attention_output
     if not settings.activation_checkpointing:  # the norms' inputs and outputs, attention's operands and its output
         saved = 2 * shape.hidden * (4 + 2 * item) + qkv + 2 * output + (not settings.tiled_mlp) * 4 * shape.mlp * item

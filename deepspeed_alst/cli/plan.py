@@ -111,7 +111,7 @@ def _changes(shape: Shape, config: Mapping[str, Any], cluster: Cluster) -> Itera
     yield from sizes
     yield from ({f"{SECTION}.{key}": True} for key in ("activation_checkpointing", "tiled_mlp", "tiled_loss"))
     yield {f"{SECTION}.keep_attention_output": False}
-    yield {f"{SECTION}.attention_head_chunks": "auto"}
+    yield {f"{SECTION}.attention_head_chunks": shape.heads}
     yield {**checkpointing, f"{SECTION}.activation_offload": {"device": "cpu"}}
     yield disk
     yield {"train_micro_batch_size_per_gpu": 1}

@@ -33,7 +33,9 @@ def verify(
     try:
         return ranks.run(_compare, tiny, trust_remote_code, {**_SECTION, "size": ranks.size, **section})[0]
     except RankError as failure:
-        return _brief(next(error for error in failure.errors if error)), torch.nan
+        fault = next(fault for fault in failure.errors if fault)
+        refusal = fault.startswith("ValueError")
+        return _brief(fault) if refusal else f"its own code fails on a shard ({_brief(fault)})", torch.nan
 
 
 def relative_errors(got: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> dict[str, float]:

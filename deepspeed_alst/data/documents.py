@@ -58,7 +58,7 @@ def find_documents(batch: Mapping[str, Any]) -> Documents:
     positions = batch.get("position_ids")
     if positions is None:
         column = torch.arange(length).expand(rows, -1)
-        positions = column - (column * marked).cummax(1).values
+        positions = column - (column * ((starts | marked) & real)).cummax(1).values
     else:
         shared = isinstance(positions, Tensor) and positions.shape == (1, length)
         positions = like(positions.expand(rows, -1) if shared else positions, real, "position_ids").long()

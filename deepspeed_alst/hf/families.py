@@ -42,8 +42,12 @@ def check_model(model: PreTrainedModel, settings: Settings) -> None:
         raise ValueError("A custom loss_function would see one shard. Compute that loss from logits or token_logprobs.")
     if not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", None) in (True, "all"):
         raise ValueError(f"{name} is configured for bidirectional attention. Only causal attention can be sharded.")
-    if getattr(config, "alibi", False) or getattr(config, "z_loss_coefficient", 0):
-        raise ValueError(f"{name} is configured with alibi or z_loss_coefficient, which cannot be sharded.")
+    for option in ("alibi", "z_loss_coefficient", "layerdrop"):
+        if getattr(config, option, None):
+            raise ValueError(f"{name} is configured with {option}, which cannot be sharded.")
+    for kind in getattr(config, "layer_types", None) or ():
+        if "sparse" in kind:
+            raise ValueError(f"{name} has layers of the type {kind}. Sparse attention cannot be sharded.")
     if getattr(config, "num_kv_shared_layers", 0) and settings.activation_checkpointing:
         raise ValueError(
             f"{name} shares keys and values between layers (num_kv_shared_layers), so a layer cannot be recomputed "

@@ -25,6 +25,7 @@ from deepspeed_alst.memory.swap import swapped
 from deepspeed_alst.memory.tiles import Nest, at, cut, tensors_in, tile_tokens
 from deepspeed_alst.memory.tiling import widest
 from deepspeed_alst.memory.zero import standing_in, without_zero_hooks
+from deepspeed_alst.parallel.groups import Topology
 
 Forward = Callable[..., Any]
 
@@ -99,7 +100,10 @@ class LayerRunner:
             return run(self.sequence.attend, *inputs)
 
     def _mix(self, mixer: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        with without_zero_hooks([mixer]):
+        def attend(request: Request) -> Tensor:  # A mixer may attend too, and then has one whole document.
+            return ShardedSequence(Topology(), [0, request.q.shape[1]], self.sequence.kernels).attend(request)
+
+        with without_zero_hooks([mixer]), routed(self.configs, attend):
             return run_mixer(forward, self.layout, args, kwargs)
 
     def _tiles(self, module: nn.Module, hidden: Tensor) -> list[slice]:
@@ -113,14 +117,13 @@ class LayerRunner:
         key = layer, layer.training, torch.is_grad_enabled(), trained
         if key not in self.anatomies:
             length, tensors = self.layout.shard_length, tensors_in(inputs)
-            token = [part.detach()[at(token_dim(part, length), slice(1))] for part in tensors]
+            token = [
+                part.detach()[at(token_dim(part, length), slice(1))].requires_grad_(part.requires_grad)
+                for part in tensors
+            ]
 
             def run_token(attend: Attend) -> Any:
-                leaves = [
-                    part.detach().requires_grad_(whole.requires_grad)
-                    for part, whole in zip(token, tensors, strict=True)
-                ]
-                return run(attend, *Nest(inputs).fill([leaf.clone() for leaf in leaves]))
+                return run(attend, *Nest(inputs).fill([part.clone() for part in token]))
 
             with without_zero_hooks([layer]), unrecorded():
                 self.anatomies[key] = probe(layer, run_token, token[0].device)

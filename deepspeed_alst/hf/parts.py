@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 _MLP_NAMES = ("mlp", "feed_forward", "block_sparse_moe", "ffn", "shared_mlp", "mlp_block")
-_MIXER_CLASS = re.compile("Mamba|DeltaNet|LightningAttention|LinearAttention|ShortConv|Recurrent(Block|Mixer)")
+_MIXER_CLASS = re.compile("Mamba|DeltaNet|LightningAttention|ShortConv|Recurrent(Block|Mixer)")
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from deepspeed_alst.hf.sharded_pass import ShardedPass
 from deepspeed_alst.memory.offload import Offload
 from deepspeed_alst.memory.probe import Anatomy
 from deepspeed_alst.memory.swap import swapped
+from deepspeed_alst.memory.tiles import tensors_in
 from deepspeed_alst.parallel.collectives import agree
 from deepspeed_alst.parallel.groups import Group, Topology
 from deepspeed_alst.parallel.mpu import Mpu
@@ -46,7 +47,7 @@ class Patch:
         self.model, self.mpu, self.watch = model, mpu, watch
         self.kernels = KernelChoice(flash_function(model.config.get_text_config()._attn_implementation))
         self._anatomies: dict[Any, Anatomy] = {}
-        self._inside = False
+        self._inside = self._sharding = False
         self._forward: Callable[..., Any] = earlier._forward if earlier else model.forward
         self._generate: Callable[..., Any] | None = earlier._generate if earlier else getattr(model, "generate", None)
         vars(model)[_ATTRIBUTE] = self
@@ -54,19 +55,19 @@ class Patch:
             model.forward = _method(model, self._forward, "forward")
             if self._generate is not None:
                 model.generate = _method(model, self._generate, "generate")
-            find_parts(model).decoder.register_forward_pre_hook(_method(model, self.refuse_bypass, "refuse_bypass"))
+            find_parts(model).decoder.register_forward_hook(_method(model, self.refuse_bypass, "refuse_bypass"))
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         assert self._generate is not None
         with swapped(self, "_inside", True):
             return self._generate(*args, **kwargs)
 
-    def refuse_bypass(self, decoder: nn.Module, args: Any) -> None:
-        if not self._inside and decoder.training and torch.is_grad_enabled() and self.mpu.settings.size > 1:
-            raise ValueError(
-                "The decoder of a prepared model was called directly, so every rank would add the whole gradient. "
-                "Call the model itself, with labels, or use token_logprobs."
-            )
+    def refuse_bypass(self, decoder: nn.Module, args: Any, output: Any) -> None:
+        """A hook on the decoder. Running it unsharded is harmless until backward."""
+        if not self._sharding and self.mpu.settings.size > 1:
+            for tensor in tensors_in(output):
+                if tensor.requires_grad:
+                    tensor.register_hook(_refuse_unsharded_gradient)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._inside:
@@ -92,7 +93,7 @@ class Patch:
         try:
             if has_cache:
                 raise ValueError("A key-value cache cannot be used in training. Call model.eval() first, or drop it.")
-            if training:
+            if torch.is_grad_enabled():
                 self.watch.before()
             inputs = ShardedInputs(model, call, named, topology, settings.loss_reduction)
         except Exception as caught:
@@ -107,7 +108,8 @@ class Patch:
         )
         runner = LayerRunner(settings, inputs.layout, sequence, parts.configs, offload, self._anatomies)
         sharded = ShardedPass(model, parts, inputs, runner)
-        output = sharded.run(self._forward)
+        with swapped(self, "_sharding", topology is self.mpu.topology):
+            output = sharded.run(self._forward)
         try:
             if offload:
                 offload.finish()
@@ -126,6 +128,13 @@ def patch_of(model: nn.Module) -> Patch:
     if patch is None:
         raise ValueError("This model is not prepared. Call deepspeed_alst.prepare(model, config) first.")
     return patch
+
+
+def _refuse_unsharded_gradient(grad: Tensor) -> None:
+    raise ValueError(
+        "The decoder of a prepared model ran unsharded (called directly, with a cache, or under disable_in_eval), so "
+        "every rank would add a whole gradient. To train, call the model itself, or use token_logprobs."
+    )
 
 
 def _check_same_batch(call: dict[str, Any], witnesses: Group, size: int, error: Exception | None) -> None:

@@ -45,6 +45,13 @@ def flash_function(implementation: str | None) -> Callable[..., Any] | None:
     return lazy_import_flash_attention(implementation)[0][1]
 
 
+class _MaskStandIn(Reach):
+    __iter__ = None
+
+    def __getitem__(self, index: Any) -> "_MaskStandIn":
+        return self  # Models trim a mask to the tokens at hand, which leaves the reach as it is.
+
+
 def read_reach(
     *, config: PreTrainedConfig, local_size: int | None = None, use_vmap: bool = False, **options: Any
 ) -> Reach | None:
@@ -56,7 +63,7 @@ def read_reach(
     window, chunk = (getattr(config, key, None) == local_size for key in ("sliding_window", "attention_chunk_size"))
     if window == chunk:
         raise ValueError("Cannot tell sliding_window from attention_chunk_size in this model's config.")
-    return Reach(window=local_size) if window else Reach(chunk=local_size)
+    return _MaskStandIn(window=local_size) if window else _MaskStandIn(chunk=local_size)
 
 
 def read_request(

@@ -22,7 +22,9 @@ class Offload:
     def __init__(self, folder: str | None, device: torch.device) -> None:
         self.folder = folder
         self.latest: list[weakref.ref[_Parcel]] = []
-        self._worker = ThreadPoolExecutor(1, "activation-offload")
+        # A new thread starts on device 0, and would open a context there.
+        on_device = None if device.type == "cpu" else lambda: torch.accelerator.set_device_index(device)
+        self._worker = ThreadPoolExecutor(1, "activation-offload", on_device)
         self._stream = None if device.type == "cpu" else torch.Stream(device)
         self._writes: deque[Future[None]] = deque()
         self._error: BaseException | None = None

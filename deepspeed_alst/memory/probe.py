@@ -1,7 +1,7 @@
 """Learning from one token which of a layer's products a rerun can do without.
 
 A tile runs its layer more than once, and not every run needs every result. Nothing is assumed about the layer: a
-product is left out only if replacing it with NaN changes nothing that the run is for.
+product is left out only if replacing it with NaN or an infinity changes nothing that the run is for.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +20,8 @@ from deepspeed_alst.memory.swap import swapped
 from deepspeed_alst.memory.tiles import tensors_in
 
 _LAST_FEW = 3  # With an adapter, the last projection is three linear modules.
+# A ReLU or a threshold can swallow NaN, but then tells the two infinities apart.
+_POISONS = (torch.nan, torch.inf, -torch.inf)
 
 
 @dataclass(frozen=True)
@@ -33,33 +35,40 @@ def probe(layer: nn.Module, run: Callable[[Callable[[Request], Tensor]], Any], d
     """`run(attend)` runs the layer on one token."""
     replay = Replay(device, seed=0)
     order: list[Any] = []  # linear modules as they are called, and None for attention
+    answer: list[Tensor] = []  # one tensor for all runs, so that their gradients can be compared
 
     def attend(request: Request) -> Tensor:
         order.append(None)
-        return request.v.new_ones(*request.q.shape[:2], request.v.shape[2], requires_grad=torch.is_grad_enabled())
+        shape = *request.q.shape[:2], request.v.shape[2]
+        answer.append(request.v.new_ones(shape, requires_grad=torch.is_grad_enabled()))
+        return answer[0] if answer[0].shape == shape else answer[-1]
 
-    def results(poisoned: Sequence[nn.Linear]) -> list[Tensor]:
-        with replay.tile(0), left_out(poisoned, torch.nan):
+    def results(poisoned: Sequence[nn.Linear] = (), fill: float = 0) -> list[Tensor]:
+        with replay.tile(0), left_out(poisoned, fill):
             return tensors_in(run(attend))
 
-    def has_finite_gradients(poisoned: nn.Linear) -> bool:
-        outputs = [output for output in results([poisoned]) if output.requires_grad]
-        seeds = [torch.ones_like(output) for output in outputs]
-        grads = torch.autograd.grad(outputs, leaves_behind(outputs), seeds, allow_unused=True)
-        return all(grad is None or bool(grad.isfinite().all()) for grad in grads)
+    def gradients(poisoned: Sequence[nn.Linear] = (), fill: float = 0) -> Sequence[Tensor]:
+        outputs = [output for output in results(poisoned, fill) if output.requires_grad]
+        return torch.autograd.grad(outputs, leaves, list(map(torch.ones_like, outputs)), materialize_grads=True)
+
+    def harmless(candidates: list[nn.Linear], observe: Callable[..., Sequence[Tensor]]) -> list[nn.Linear]:
+        expected = observe() if candidates else []
+        return [
+            part
+            for part in candidates
+            if all(all(map(torch.equal, observe([part], fill), expected)) for fill in _POISONS)
+        ]
 
     with ExitStack() as stack:
         for part in layer.modules():
             if type(part) is nn.Linear and "forward" not in vars(part) and not part._forward_hooks:
                 stack.enter_context(part.register_forward_hook(lambda part, *_: order.append(part)))
-        expected = results([])
+        leaves = leaves_behind([output for output in results() if output.requires_grad])
     called = list(order)
     if called.count(None) != 1:
         return Anatomy(called.count(None))
     before, after = called[: called.index(None)], called[called.index(None) + 1 :]
-    unused = [part for part in before if all(map(torch.equal, results([part]), expected))]
-    last = [part for part in after[-_LAST_FEW:] if called.count(part) == 1] if torch.is_grad_enabled() else []
-    return Anatomy(1, unused, list(filter(has_finite_gradients, last)))
+    return Anatomy(1, harmless(before, results), harmless(after[-_LAST_FEW:] if leaves else [], gradients))
 
 
 @contextmanager

@@ -33,6 +33,7 @@ def prepare(model: nn.Module, config: ConfigSource) -> Mpu:
         config = load_config(config)
         settings, inner = read_settings(config), language_model(model)
         check_model(inner, settings)
+        _check_no_outer_weights(model, inner, settings)
         _check_offload_folder(settings.activation_offload.nvme_path)
     _check_same_everywhere(settings, config)
     mpu = Mpu(settings, config)
@@ -77,6 +78,18 @@ def _check_same_everywhere(settings: Settings, config: dict[str, Any]) -> None:
             raise ValueError(
                 f"The config differs between ranks: {key} is {first[key]!r} on rank 0 and {theirs[key]!r} on "
                 f"rank {rank}. Give every node the same file."
+            )
+
+
+def _check_no_outer_weights(model: nn.Module, inner: nn.Module, settings: Settings) -> None:
+    # PEFT's prompt weights come before the model, where each rank gets its own share of their gradient.
+    known = {id(param) for param in inner.parameters()}
+    for name, param in model.named_parameters():
+        if settings.size > 1 and param.requires_grad and id(param) not in known and "prompt_encoder" not in name:
+            raise ValueError(
+                f"The weight {name} lies outside the language model. If it is applied to the model's results, every "
+                f"rank adds its whole gradient: divide that by {settings.size} with a hook. Then pass the language "
+                "model alone to prepare."
             )
 
 

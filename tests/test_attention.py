@@ -11,11 +11,12 @@ from harness import batch, ds_config, matches_oracle, tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from deepspeed_alst.attention.blocks import merge_documents, plan_rows
+from deepspeed_alst.attention import cpu
+from deepspeed_alst.attention.blocks import Block, merge_documents, plan_rows
 from deepspeed_alst.attention.choice import KernelChoice
 from deepspeed_alst.attention.flash import package_kernel, torch_kernel
 from deepspeed_alst.attention.heads import HeadSplit
-from deepspeed_alst.attention.kernels import CpuKernel, MathKernel, Scores
+from deepspeed_alst.attention.kernels import MathKernel, Scores
 from deepspeed_alst.attention.sharded import Reach, Request, ShardedSequence
 from deepspeed_alst.parallel.groups import Topology
 from deepspeed_alst.parallel.indices import span_indices, zigzag_spans
@@ -220,11 +221,22 @@ REACHES = [Reach(), Reach(window=4), Reach(window=11), Reach(chunk=5)]
 
 @pytest.mark.parametrize("reach", REACHES, ids=str)
 def test_kernels(reach, monkeypatch, torch_flash):
-    for kernel in (CpuKernel(), torch_flash):
+    for kernel in (cpu.CpuKernel(), torch_flash):
         check_kernel(kernel, reach)
     for kernel in (MathKernel(7), flash_2(monkeypatch), flash_3(monkeypatch)):
         check_kernel(kernel, reach)
         check_kernel(kernel, reach, softcap=0.8)
+
+
+@settings(deadline=None, max_examples=200)
+@given(st.integers(1, 14), st.integers(0, 9), st.booleans(), st.none() | st.integers(0, 15), st.integers(1, 3))
+def test_cpu_backward_in_several_tiles(rows, more, causal, left, group):
+    shapes = (2 * group, rows, 3), (2 * group, rows, 5), (2, rows + more, 5), (2, rows + more, 3)
+    grad, *qkv = (torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes)
+    out, lse = plain_attention(*qkv, band(rows, rows + more, causal, -1 if left is None else left), 0.3)
+    with mock.patch.multiple(cpu, _ROWS=7, _KEYS=4), torch.no_grad():
+        got = cpu.CpuKernel().backward(grad, *qkv, out, lse, Block(slice(0), slice(0), causal, left), Scores(0.3))
+    torch.testing.assert_close(got, torch.autograd.grad(out, qkv, grad))
 
 
 def test_a_kernel_that_ignores_an_option_is_passed_over(torch_flash):

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from deepspeed_alst.attention.blocks import Block
+from deepspeed_alst.attention.cpu import CpuKernel
 from deepspeed_alst.attention.flash import VarlenKernel, package_kernel, torch_kernel
-from deepspeed_alst.attention.kernels import CpuKernel, Kernel, MathKernel, Scores
+from deepspeed_alst.attention.kernels import Kernel, MathKernel, Scores
 
 # Queries, keys, causal, window. Flash attention has a path of its own for one query.
 _TRIALS = ((9, 9, True, None), (9, 9, True, 2), (9, 5, False, None), (5, 9, False, 1), (1, 9, False, None))

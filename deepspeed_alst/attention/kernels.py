@@ -49,7 +49,7 @@ class MathKernel(Kernel):
         self.limit = limit
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block, scores: Scores) -> tuple[Tensor, Tensor]:
-        bias = _bias(q, k, block, wide(q.dtype))
+        bias = score_bias(q, k, block, wide(q.dtype))
         q, k, v = _grouped(k.shape[0], q, k, v)
         logits = self._logits(q, k, scores).add_(bias)
         lse = logits.logsumexp(-1, keepdim=True)
@@ -61,7 +61,7 @@ class MathKernel(Kernel):
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, block: Block, scores: Scores
     ) -> Gradients:
-        bias = _bias(q, k, block, wide(q.dtype))
+        bias = score_bias(q, k, block, wide(q.dtype))
         grad, q, k, v, out, lse = _grouped(k.shape[0], grad, q, k, v, out, lse[..., None])
         logits = self._logits(q, k, scores)
         weights = (logits + bias).sub_(lse).exp_()
@@ -84,33 +84,6 @@ class MathKernel(Kernel):
         return torch.empty_like(weights).bernoulli_(1 - scores.dropout, generator=generator).div_(1 - scores.dropout)
 
 
-class CpuKernel(Kernel):
-    """Torch's fused CPU kernel."""
-
-    limit = 2048
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block, scores: Scores) -> tuple[Tensor, Tensor]:
-        causal, mask = self._mask(q, k, block)
-        out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-            *(part[None] for part in same_width(q, k, v)), 0.0, causal, attn_mask=mask, scale=scores.scale
-        )
-        return out[0, ..., : v.shape[2]], lse[0]
-
-    def backward(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, block: Block, scores: Scores
-    ) -> Gradients:
-        causal, mask = self._mask(q, k, block)
-        parts = [part[None] for part in (*same_width(grad, q, k, v, out), lse)]
-        dq, dk, dv = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            *parts, 0.0, causal, attn_mask=mask, scale=scores.scale
-        )
-        return dq[0, ..., : q.shape[2]], dk[0, ..., : k.shape[2]], dv[0, ..., : v.shape[2]]
-
-    @staticmethod
-    def _mask(q: Tensor, k: Tensor, block: Block) -> tuple[bool, Tensor | None]:
-        return (block.causal, None) if block.left is None else (False, _bias(q, k, block, q.dtype))
-
-
 def wide(dtype: torch.dtype) -> torch.dtype:
     """The dtype that sums of `dtype` are kept in."""
     return torch.promote_types(dtype, torch.float32)
@@ -126,7 +99,7 @@ def _grouped(kv_heads: int, *parts: Tensor) -> list[Tensor]:
     return [rearrange(part.to(wide(part.dtype)), "(kv g) n d -> kv g n d", kv=kv_heads) for part in parts]
 
 
-def _bias(q: Tensor, k: Tensor, block: Block, dtype: torch.dtype) -> Tensor:
+def score_bias(q: Tensor, k: Tensor, block: Block, dtype: torch.dtype) -> Tensor:
     """`[queries, keys]`: minus infinity where a key is hidden."""
     rows, columns = q.shape[1], k.shape[1]
     visible = torch.ones(rows, columns, dtype=torch.bool, device=q.device)

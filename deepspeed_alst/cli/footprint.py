@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
+from deepspeed_alst.attention.cpu import CpuKernel
 from deepspeed_alst.attention.flash import VarlenKernel
 from deepspeed_alst.attention.heads import HeadSplit
-from deepspeed_alst.attention.kernels import CpuKernel
 from deepspeed_alst.config import Settings, read_settings, weight_dtype, zero_stage
 from deepspeed_alst.hf.parts import find_parts, mixers_of
 from deepspeed_alst.memory.tiles import tile_tokens

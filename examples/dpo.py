@@ -22,9 +22,10 @@ parser.add_argument("--local_rank")
 args = parser.parse_args()
 
 tokenizer = AutoTokenizer.from_pretrained(args.model, padding_side="right")
-model, reference = (AutoModelForCausalLM.from_pretrained(args.model, dtype="float32") for _ in range(2))
+model = AutoModelForCausalLM.from_pretrained(args.model, dtype="float32")
 engine = deepspeed_alst.initialize(model=model.train(), model_parameters=model.parameters(), config=args.config)[0]
-deepspeed_alst.prepare(reference.to(engine.device, model.dtype), args.config)
+reference = AutoModelForCausalLM.from_pretrained(args.model, dtype=model.dtype).to(engine.device)
+deepspeed_alst.prepare(reference, args.config)
 
 for step in range(args.steps):
     # The ranks of one replica take the same pair.

@@ -108,7 +108,7 @@ def test_long_documents_are_split_and_every_label_is_kept(read):
     predicted = [label for label, position in zip(got["labels"], got["position_ids"], strict=True) if position]
     assert sorted(predicted) == sorted(token for ids in documents for token in ids[1:])
     assert [corpus.batch([row])["input_ids"].shape[1] for row in range(len(corpus))] == [10, 10, 10, 6]
-    assert "1 documents were longer" in corpus.describe() and "1 documents or parts have nothing" in corpus.describe()
+    assert "so split: 1." in corpus.describe() and "so left out: 1." in corpus.describe()
     order = list(itertools.islice(corpus.order(0, 0), 12))
     assert all(sorted(order[first : first + 4]) == [0, 1, 2, 3] for first in (0, 4, 8))
     assert list(itertools.islice(corpus.order(0, 5), 7)) == order[5:]

@@ -41,6 +41,14 @@ def test_longest_fits_and_suggestions_hold():
     assert limits == {"device", "host"}
 
 
+def test_suggestions_name_only_what_changes():
+    answer = plan(SHAPE, load_config(ROOT / "ds_configs/eight_gpus.json"), Cluster(8, 80 * GIB, host_memory=1900 * GIB))
+    assert [list(gain["change"]) for gain in answer["suggestions"]] == [
+        ["sequence_parallel.activation_offload"],
+        ["sequence_parallel.keep_attention_output"],
+    ]
+
+
 def command(config, gpus, *more):
     return main(
         [

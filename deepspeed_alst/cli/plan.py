@@ -1,6 +1,8 @@
 """The longest sequence that fits a cluster, and what would fit more."""
 
 import bisect
+import copy
+import functools
 import json
 import math
 from collections.abc import Iterator, Mapping
@@ -40,10 +42,12 @@ def plan(shape: Shape, config: Mapping[str, Any], cluster: Cluster) -> dict[str,
         raise ValueError(f"{SECTION}.size {settings.size} must divide --gpus {cluster.gpus}.")
     length, rows = _longest(shape, config, cluster), _rows(config)
     need = footprint(shape, config, cluster.gpus, length * rows)
-    gains: list[dict[str, Any]] = [
-        {"change": change, "max_length": _longest(shape, _changed(config, change), cluster)}
-        for change in _changes(shape, config, cluster)
-    ]
+    present = _changed(config, {})
+    gains: list[dict[str, Any]] = []
+    for change in _changes(shape, config, cluster):
+        change = {key: value for key, value in change.items() if _changed(config, {key: value}) != present}
+        if all(change != gain["change"] for gain in gains):
+            gains.append({"change": change, "max_length": _longest(shape, _changed(config, change), cluster)})
     need.device["reserve"] = _RESERVE
     return {
         "max_length": length,
@@ -99,14 +103,12 @@ def _longest(shape: Shape, config: Mapping[str, Any], cluster: Cluster) -> int:
 def _changes(shape: Shape, config: Mapping[str, Any], cluster: Cluster) -> Iterator[dict[str, Any]]:
     """Each change alone, then the strongest together."""
     gpus, checkpointing = cluster.gpus, {f"{SECTION}.activation_checkpointing": True}
-    if read_settings(config).activation_checkpointing:
-        checkpointing = {}
     # A ring wide enough that no KV head is held twice.
     sizes = [
         {f"{SECTION}.size": gpus, f"{SECTION}.ring_size": ring}
         for ring in {smallest_ring(gpus, shape.heads), smallest_ring(gpus, shape.kv_heads)}
     ]
-    states = {"zero_optimization.stage": 3, "zero_optimization.offload_optimizer": {"device": "cpu"}}
+    states = {"zero_optimization.stage": 3, "zero_optimization.offload_optimizer.device": "cpu"}
     disk = {**checkpointing, f"{SECTION}.activation_offload": {"device": "nvme", "nvme_path": "/local/disk"}}
     yield from sizes
     yield from ({f"{SECTION}.{key}": True} for key in ("activation_checkpointing", "tiled_mlp", "tiled_loss"))
@@ -118,7 +120,7 @@ def _changes(shape: Shape, config: Mapping[str, Any], cluster: Cluster) -> Itera
     yield {"zero_optimization.stage": 3}
     yield states
     if zero_stage(config) == 3:
-        yield {"zero_optimization.offload_param": {"device": "cpu"}}
+        yield {"zero_optimization.offload_param.device": "cpu"}
     if weight_dtype(config).itemsize == 4:
         yield {"bf16.enabled": True}
     yield max(
@@ -128,9 +130,9 @@ def _changes(shape: Shape, config: Mapping[str, Any], cluster: Cluster) -> Itera
 
 
 def _changed(config: Mapping[str, Any], change: Mapping[str, Any]) -> dict[str, Any]:
-    result = {**config, SECTION: read_settings(config).model_dump()}
+    result = copy.deepcopy({**config, SECTION: read_settings(config).model_dump()})
     result.pop(f"{SECTION}_size", None)
     for path, value in change.items():
-        section, _, key = path.partition(".")
-        result[section] = {**result.get(section, {}), key: value} if key else value
+        *sections, key = path.split(".")
+        functools.reduce(lambda part, name: part.setdefault(name, {}), sections, result)[key] = value
     return result

@@ -43,11 +43,11 @@ class Corpus:
         return len(self._row_edges) - 1
 
     def describe(self) -> str:
-        text = "{documents:,} documents from {files:,} files: {tokens:,} tokens in {rows:,} rows."
-        text += " {split:,} documents were longer than a row and were split." * bool(self.summary["split"])
-        text += " {unlabelled:,} documents or parts have nothing to predict and are left out." * bool(
-            self.summary["unlabelled"]
-        )
+        text = "Files: {files:,}. Documents: {documents:,}. Tokens: {tokens:,}. Rows: {rows:,}."
+        if self.summary["split"]:
+            text += " Documents longer than a row, and so split: {split:,}."
+        if self.summary["unlabelled"]:
+            text += " Documents or parts with nothing to predict, and so left out: {unlabelled:,}."
         return text.format(**self.summary)
 
     def batch(self, rows: Sequence[int]) -> dict[str, Tensor]:

@@ -12,11 +12,14 @@ from launch import peak_bytes, step_times
 from plot import draw
 from transformers import LlamaConfig
 
+from deepspeed_alst.attention.blocks import plan_rows
 from deepspeed_alst.attention.choice import KernelChoice
 from deepspeed_alst.attention.kernels import Scores
+from deepspeed_alst.attention.ring import Ring
 from deepspeed_alst.attention.sharded import Reach, Request, ShardedSequence
 from deepspeed_alst.cli.footprint import Shape, footprint
-from deepspeed_alst.parallel.groups import Topology
+from deepspeed_alst.parallel.groups import Group, Topology
+from deepspeed_alst.parallel.indices import zigzag_spans
 
 CUDA = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if CUDA else ("cpu", torch.float32)
@@ -83,6 +86,28 @@ def attention(args):
     return times
 
 
+def balance(args):
+    """Each ring rank's share of the attention over one document, run in turn in one process without the exchange."""
+    size, shard, width = 4, 4096 * SCALE, SHAPE["hidden_size"] // SHAPE["num_attention_heads"]
+    q, k, v = (torch.randn(heads, shard, width, device=DEVICE, dtype=DTYPE) for heads in (4, 1, 1))
+    times, scores = [[] for _ in range(size)], Scores(0.1)
+    kernel, out, lse = KernelChoice()(q, v, scores), torch.empty_like(q), torch.empty(q.shape[:2], device=DEVICE)
+    torch.set_num_threads(1)
+    for rank in list(range(size)) * args.rounds:
+        spans = [zigzag_spans(size * shard, size, each) for each in range(size)]
+        plans = [plan_rows([0, size * shard], spans[rank], keys, None, kernel.limit, kernel.limit) for keys in spans]
+        began = time.perf_counter()
+        for rows in plans:
+            step = Ring(Group(), [rows], kernel, scores)
+            step.forward(q, k, v, None, out, lse)
+            step.backward(out, lse, q.clone(), k, v, lse, [torch.zeros_like(k), torch.zeros_like(v)])
+        out[0, 0, 0].item()  # waits for the device
+        times[rank].append(time.perf_counter() - began)
+    fastest = [min(each) for each in times]
+    print(f"\nAttention time of a ring's slowest rank over its fastest: {max(fastest) / min(fastest):.3f}.")
+    return times
+
+
 def memory(args):
     short, middle, long = 2456 * SCALE, 12288 * SCALE, 24576 * SCALE
     base = {"shape": SHAPE, "layers": 2, "lengths": [middle, long], "kind": "ours"}
@@ -143,7 +168,7 @@ def planner(args):
 
 
 def main():
-    parts = {part.__name__: part for part in (speed, attention, memory, planner)}
+    parts = {part.__name__: part for part in (speed, attention, balance, memory, planner)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--rounds", type=int, default=3 if CUDA else 8, help="timed steps of each case")

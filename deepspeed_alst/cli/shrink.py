@@ -60,7 +60,9 @@ def build(config: PreTrainedConfig, trust_remote_code: bool = False) -> PreTrain
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(copy.deepcopy(config), **options)
     with torch.no_grad():
-        for param in model.parameters():
+        for name, param in model.named_parameters():
+            if name.endswith("A_log"):  # As initialized, a recurrent state decays within a token, and hides a restart.
+                param.zero_()
             param.copy_(param.nan_to_num().clamp(-3, 3) + 0.1 * torch.randn_like(param))
     return model.train()
 

@@ -29,6 +29,8 @@ class SequenceParallelMixin:
     The Trainer already knows ranks that share a batch and a loss, as tensor parallelism, so they are declared as that.
     """
 
+    _engine_only_evaluates = False
+
     def create_accelerator_and_postprocess(self: Any) -> None:
         self._settings = _check_arguments(self.args)
         self.args.accelerator_config.dispatch_batches = False  # Dispatching would give every rank a part of its own.
@@ -41,6 +43,14 @@ class SequenceParallelMixin:
             accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
         )
         _count_replicas_in_batch_size(self.args, accelerator.state.deepspeed_plugin.hf_ds_config, size)
+
+    def train(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._engine_only_evaluates:
+            raise ValueError(
+                "evaluate() or predict() before train() made a DeepSpeed engine that cannot train. "
+                "Set eval_on_start=True in the training arguments instead."
+            )
+        return super().train(*args, **kwargs)  # type: ignore[misc]
 
     def get_tp_size(self: Any) -> int:
         return self._settings.size
@@ -91,6 +101,7 @@ class SequenceParallelMixin:
 
     def _with_our_engine(self: Any, prepare_deepspeed: Callable[..., Any], *objects: Any) -> Any:
         """accelerate has no way to be given an mpu, so its one call of `deepspeed.initialize` is redirected."""
+        self._engine_only_evaluates = not self.is_in_train
         with ExitStack() as stack:
 
             def redirected(**kwargs: Any) -> Any:

@@ -98,5 +98,8 @@ def test_mistakes_stop_every_rank(ranks, tmp_path):
         ranks(2), 'gradient_clipping is "auto"', run, flags(tmp_path, "a", top={"gradient_clipping": "auto"})
     )
     fails_everywhere(ranks(2), "3 rows does not divide", run, flags(tmp_path, "a", size=1, top={"train_batch_size": 3}))
+    typo = flags(tmp_path, "a", "--lora-rank=2", "--lora-targets", "q_proj", "v_prj")
+    fails_everywhere(ranks(2), "v_prj names no module", run, typo)
+    fails_everywhere(ranks(2), "is no folder", run, flags(tmp_path, "a", f"--model={tmp_path / 'missing'}"))
     (tmp_path / "data.jsonl").write_text('{"text": "no tokenizer here"}')
     fails_everywhere(ranks(2), "data.jsonl, line 1", run, flags(tmp_path, "a"))

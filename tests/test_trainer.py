@@ -51,7 +51,7 @@ def collate(rows):
 
 
 @on_cpu_ranks
-def _fit(folder, ours, stage, tokenizer=None, resume=None, **options):
+def _fit(folder, ours, stage, tokenizer=None, resume=None, evaluate_first=False, **options):
     model = build(tiny())
     config = dict.fromkeys(
         ["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"], "auto"
@@ -97,6 +97,8 @@ def _fit(folder, ours, stage, tokenizer=None, resume=None, **options):
                 "mean_logit": result.predictions[result.label_ids != -100].mean(),
             },
         )
+    if evaluate_first:
+        trainer.evaluate()
     trainer.train(resume_from_checkpoint=resume)
     keys = (*COMPARED, *TRL_METRICS, "num_input_tokens_seen")
     logs = [{key: entry[key] for key in keys if key in entry} for entry in trainer.state.log_history]
@@ -122,6 +124,12 @@ def test_trainer_and_its_resume(ranks, tmp_path, stage):
 def test_sft_trainer(ranks, tmp_path, model_folder):
     expected = ranks(2).run(_fit, tmp_path / "plain", False, 2, model_folder)[0]
     assert_same_run(ranks(4).run(_fit, tmp_path / "ours", True, 2, model_folder)[0], expected)
+
+
+def test_training_after_an_evaluation_names_the_cure(ranks, tmp_path):
+    fails_everywhere(ranks(2), "eval_on_start=True", _fit, tmp_path, True, 3, evaluate_first=True)
+    logs = ranks(2).run(_fit, tmp_path, True, 2, eval_on_start=True, max_steps=1)[0][0]
+    assert logs[0]["step"] == 0 and logs[0]["eval_loss"] > 0 and logs[-1]["step"] == 1
 
 
 def test_inexact_arguments_are_refused(ranks, tmp_path):

@@ -69,6 +69,9 @@ def describe(answer: Mapping[str, Any], cluster: Cluster) -> str:
         if length
         else f"Nothing fits in {limit} memory."
     ]
+    for flag, size in (("--host-memory", cluster.host_memory), ("--disk", cluster.disk)):
+        if size == math.inf:
+            lines.append(f"{flag} was not given, so it is taken as unlimited.")
     sharing = min(cluster.gpus, cluster.gpus_per_node)
     for place, parts in answer["memory"].items():
         if parts:

@@ -70,6 +70,7 @@ def free_port() -> int:
 def _serve(pipe: Connection, rank: int, size: int, port: int, cuda: bool) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK="0" if cuda else str(rank), WORLD_SIZE=str(size), LOCAL_SIZE=str(size))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    os.environ["OMP_NUM_THREADS"] = "1"  # If it is unset, accelerate gives every rank all the cores.
     if not cuda:
         os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="")
     import deepspeed

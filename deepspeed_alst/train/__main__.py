@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import warnings
 
 from deepspeed_alst.train.arguments import parse
 
@@ -17,6 +18,8 @@ def main() -> None:
     from deepspeed_alst.train.loop import train
 
     transformers.logging.disable_progress_bar()
+    # DeepSpeed calls collectives by names that torch has deprecated, which a user can do nothing about.
+    warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)
     rank = os.environ.get("RANK", 0)
     skip_inference_op()
     if "OMP_NUM_THREADS" not in os.environ:  # Each rank would otherwise start a thread for every core.

@@ -7,7 +7,7 @@ from typing import Any
 
 import deepspeed
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.integrations import HfDeepSpeedConfig
 from transformers.utils import is_accelerate_available, is_peft_available
 
@@ -15,6 +15,14 @@ from deepspeed_alst.config import weight_dtype
 from deepspeed_alst.parallel.collectives import together
 from deepspeed_alst.parallel.groups import Group
 from deepspeed_alst.train.atomic import publish
+
+
+def vocabulary_size(model: str) -> int:
+    try:
+        return AutoConfig.from_pretrained(model).get_text_config().vocab_size
+    except (OSError, ValueError) as error:
+        cause = "has no usable config.json" if Path(model).is_dir() else "is no folder, and did not load as a hub name"
+        raise ValueError(f"--model {model} {cause}: {error}") from None
 
 
 def load_model(args: argparse.Namespace, config: dict[str, Any]) -> nn.Module:
@@ -30,6 +38,7 @@ def load_model(args: argparse.Namespace, config: dict[str, Any]) -> nn.Module:
     if args.lora_rank:
         from peft import LoraConfig, get_peft_model
 
+        _check_lora_targets(model, args.lora_targets or [])
         alpha, targets = args.lora_alpha or 2 * args.lora_rank, args.lora_targets or "all-linear"
         model = get_peft_model(model, LoraConfig(r=args.lora_rank, lora_alpha=alpha, target_modules=targets))
     return model.train()
@@ -59,6 +68,15 @@ def save_final(model: Any, tokenizer: Any, folder: Path, world: Group) -> None:
             if tokenizer is not None:
                 tokenizer.save_pretrained(partial)
             publish(partial, folder)
+
+
+def _check_lora_targets(model: nn.Module, targets: list[str]) -> None:
+    """PEFT is content if one name matches, so a typo would train fewer adapters in silence."""
+    modules = dict(model.named_modules())
+    for target in targets:
+        if not any(f".{name}".endswith(f".{target}") for name in modules):
+            linear = sorted({name.rpartition(".")[2] for name, part in modules.items() if isinstance(part, nn.Linear)})
+            raise ValueError(f"--lora-targets {target} names no module. The linear ones are {', '.join(linear)}.")
 
 
 def _whole_state(model: nn.Module, is_writer: bool, only_trainable: bool = False) -> dict[str, Tensor]:

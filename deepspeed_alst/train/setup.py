@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
-from transformers import AutoConfig
 
 from deepspeed_alst.config import accumulation_steps, load_config, read_settings, zero_stage
 from deepspeed_alst.parallel.collectives import gather_objects, together
@@ -17,7 +16,7 @@ from deepspeed_alst.runtime.prepare import initialize
 from deepspeed_alst.train.checkpoints import Checkpoints, RunState
 from deepspeed_alst.train.corpus import Corpus
 from deepspeed_alst.train.encode import Encoder
-from deepspeed_alst.train.model import load_model
+from deepspeed_alst.train.model import load_model, vocabulary_size
 from deepspeed_alst.train.report import METRICS
 
 _FIXED_FLAGS = ("max_length", "seed", "lora_rank", "lora_alpha", "lora_targets")
@@ -46,7 +45,7 @@ def set_up(args: argparse.Namespace, world: Group, stack: contextlib.ExitStack) 
     with together(world):
         if not (output_dir / "lock").exists():
             raise ValueError(f"--output-dir {output_dir} must be on a file system that all nodes share.")
-        encoder = Encoder(args.model, AutoConfig.from_pretrained(args.model).get_text_config().vocab_size)
+        encoder = Encoder(args.model, vocabulary_size(args.model))
         corpus = Corpus(args.data, encoder, args.max_length, output_dir / "data")
         eval_corpus = Corpus(args.eval_data, encoder, args.max_length, output_dir / "data") if args.eval_data else None
         saved = checkpoints.latest()

@@ -14,9 +14,9 @@ from pathlib import Path
 
 import psutil
 import pytest
+from commands import flags, metrics, run
 
 from deepspeed_alst.cli.ranks import free_port
-from runs import flags, metrics, run
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent

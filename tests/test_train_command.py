@@ -6,13 +6,13 @@ import shutil
 
 import pytest
 import torch
+from commands import flags, metrics, run
 from harness import assert_close, fails_everywhere, oracle, oracle_loss, weights
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from deepspeed_alst.train.corpus import Corpus
 from deepspeed_alst.train.encode import Encoder
-from runs import flags, metrics, run
 
 load = AutoModelForCausalLM.from_pretrained
 

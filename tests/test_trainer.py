@@ -10,10 +10,10 @@ import torch
 import transformers
 import trl
 from accelerate import DistributedType, PartialState
+from commands import DOCUMENTS
 from harness import assert_close, build, fails_everywhere, since, tiny, weights
 
 import deepspeed_alst
-from runs import DOCUMENTS
 
 ROWS = [{"input_ids": ids[:24], "labels": ids[:24]} for ids in DOCUMENTS[:14]]
 COMPARED = ("loss", "eval_loss", "eval_rows", "eval_mean_logit", "grad_norm", "learning_rate", "epoch", "step")

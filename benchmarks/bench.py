@@ -55,10 +55,11 @@ def speed(args):
     for group in [{name: case} for name, case in cases.items()] if CUDA else [cases]:  # A card holds one at a time.
         for results, more in zip((times, losses), step_times(group, args.rounds), strict=True):
             results.update(more)
-    print("\n| Step | Fastest, s | Median, s | Speed, peer = 1 | First loss |\n|---|---|---|---|---|")
+    print("\n| Step | Fastest, s | Median, s | Speed by fastest | Speed by median | First loss |\n|---|---|---|---|---|---|")
     for name, each in times.items():
-        ratio = min(times["peer"]) / min(each)
-        print(f"| {name} | {min(each):.2f} | {statistics.median(each):.2f} | {ratio:.2f} | {losses[name]:.5f} |")
+        seconds = [pick(each) for pick in (min, statistics.median)]
+        ratios = [pick(times["peer"]) / pick(each) for pick in (min, statistics.median)]
+        print(f"| {name} | {' | '.join(f'{value:.2f}' for value in seconds + ratios)} | {losses[name]:.5f} |")
     return times
 
 

@@ -27,7 +27,7 @@ def tiny(family="llama", layers=2, **overrides):
 
 
 def hybrid():
-    """At four layers, fp32 rounding alone moves plain transformers' two-step update by 3e-4."""
+    """One layer of each kind: in deeper hybrids, fp32 rounding alone can move a two-step update past the tolerance."""
     return tiny("qwen3_next", layer_types=["linear_attention", "full_attention"])
 
 

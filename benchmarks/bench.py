@@ -55,7 +55,8 @@ def speed(args):
     for group in [{name: case} for name, case in cases.items()] if CUDA else [cases]:  # A card holds one at a time.
         for results, more in zip((times, losses), step_times(group, args.rounds), strict=True):
             results.update(more)
-    print("\n| Step | Fastest, s | Median, s | Speed by fastest | Speed by median | First loss |\n|---|---|---|---|---|---|")
+    print("\n| Step | Fastest, s | Median, s | Speed by fastest | Speed by median | First loss |")
+    print("|---|---|---|---|---|---|")
     for name, each in times.items():
         seconds = [pick(each) for pick in (min, statistics.median)]
         ratios = [pick(times["peer"]) / pick(each) for pick in (min, statistics.median)]

@@ -20,10 +20,10 @@ lint: $(INSTALLED)
 	$(VENV)/bin/mypy
 
 test: $(INSTALLED)
-	$(VENV)/bin/pytest -q -m "not extended"
+	$(VENV)/bin/pytest -q -m "not extended and not sweep"
 
 test-quick: $(INSTALLED)
-	$(VENV)/bin/pytest -q -m "not slow and not extended"
+	$(VENV)/bin/pytest -q -m "not slow and not extended and not sweep"
 
 test-all: $(INSTALLED)
 	$(VENV)/bin/pytest -q
@@ -39,6 +39,7 @@ model: $(INSTALLED)
 
 sweep: $(INSTALLED)
 	$(VENV)/bin/python tools/sweep.py
+	$(VENV)/bin/pytest -q -m sweep
 
 gpu-check: $(INSTALLED)
 	$(VENV)/bin/pytest -q tests/test_gpu.py

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from deepspeed_alst import compat, zigzag
     from deepspeed_alst.batch.loader import wrap_loader
+    from deepspeed_alst.integrations.accelerator import prepare_accelerator
     from deepspeed_alst.integrations.trainer import SequenceParallelMixin, Trainer
     from deepspeed_alst.loss.reduce import reduce_loss
     from deepspeed_alst.runtime.guard import guard_steps
-    from deepspeed_alst.runtime.logprobs import token_logprobs
+    from deepspeed_alst.runtime.logprobs import token_logprobs, token_losses
     from deepspeed_alst.runtime.prepare import initialize, prepare
     from deepspeed_alst.tiling.functions import tiled_compute, tiled_loss, tiled_mlp
 
@@ -21,11 +22,13 @@ __all__ = [
     "guard_steps",
     "initialize",
     "prepare",
+    "prepare_accelerator",
     "reduce_loss",
     "tiled_compute",
     "tiled_loss",
     "tiled_mlp",
     "token_logprobs",
+    "token_losses",
     "wrap_loader",
     "zigzag",
 ]
@@ -37,11 +40,13 @@ _HOMES = {
     "guard_steps": "runtime.guard",
     "initialize": "runtime.prepare",
     "prepare": "runtime.prepare",
+    "prepare_accelerator": "integrations.accelerator",
     "reduce_loss": "loss.reduce",
     "tiled_compute": "tiling.functions",
     "tiled_loss": "tiling.functions",
     "tiled_mlp": "tiling.functions",
     "token_logprobs": "runtime.logprobs",
+    "token_losses": "runtime.logprobs",
     "wrap_loader": "batch.loader",
 }
 

@@ -1,8 +1,11 @@
 import functools
+import os
 
 import pytest
 
 from deepspeed_alst.verifier.ranks import Ranks
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL would report each trainer that a test builds.
 
 
 def pytest_collection_modifyitems(items):

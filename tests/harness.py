@@ -194,3 +194,12 @@ def gradients(model, loss, summed=False):
 
 def same_gradients(plain, prepared, loss_of):
     assert_close(gradients(prepared, loss_of(prepared), summed=True), gradients(plain, loss_of(plain)))
+
+
+def watch_logits(model):
+    """A list that gets the number of tokens of each call of the head on a shard or a tile."""
+    sizes = []
+    model.get_output_embeddings().register_forward_hook(
+        lambda _, args, out: sizes.append(len(out)) if out.dim() == 2 and out.shape[1] >= VOCABULARY else None
+    )
+    return sizes

@@ -26,9 +26,18 @@ class Documents:
             shift_labels = F.pad(like(labels, self.real, "labels")[:, 1:].long(), (0, 1), value=ignore)
         shift_labels = like(shift_labels, self.real, "shift_labels").long()
         targets = shift_labels.masked_fill(F.pad(self.starts[:, 1:], (0, 1)) | (shift_labels == ignore), IGNORE)
+        self.check_padding(targets)
+        return targets
+
+    def check_padding(self, targets: Tensor) -> None:
         if (targets[~self.real] != IGNORE).any():
             raise ValueError("Some labels lie on padding. Set labels to -100 wherever attention_mask is 0.")
-        return targets
+
+    def last_tokens(self, ids: Tensor | None, padding_id: int | None) -> Tensor:
+        """`[batch, 1]`: the slot of each row's last real token that is not `padding_id`."""
+        rows, length = self.real.shape
+        counts = self.real if ids is None or padding_id is None else self.real & (ids.cpu() != padding_id)
+        return ((torch.arange(length) * counts).argmax(1) + torch.arange(rows) * length)[:, None]
 
     def weights(self, targets: Tensor, reduction: str) -> tuple[Tensor, int]:
         """The weight of each position's loss, and the count that divides the weighted sum."""

@@ -65,23 +65,29 @@ class StepLoader:
             error, count, step = None, 0, []
             try:
                 step = list(itertools.islice(batches, mpu.accumulation_steps))
-                count = sum(count_labels(batch, mpu) for batch in step if _has_labels(batch))
+                count = sum(count_labels(batch, mpu) for batch in step if self._has_labels(batch))
             except Exception as caught:
                 error = caught
-            reports = gather_or_raise(mpu.world, error, [len(step), count, not all(map(_has_labels, step))])
+            reports = gather_or_raise(mpu.world, error, [len(step), count, not all(map(self._has_labels, step))])
             lengths, counts, unlabelled = zip(*reports, strict=True)
             if not any(lengths):
                 return
             if any(unlabelled) and min(lengths) < mpu.accumulation_steps:
                 raise ValueError(
-                    "The data ends inside an optimizer step, and batches without `labels` cannot be filled in. Give "
-                    "every replica the same number of batches, a multiple of gradient_accumulation_steps."
+                    "The data ends inside an optimizer step, and batches without `labels` cannot be filled in, nor a "
+                    "classifier's. Give every replica the same number of batches, a multiple of "
+                    "gradient_accumulation_steps."
                 )
             last = step[-1] if step else last
             # DeepSpeed divides by replicas and accumulation steps, so each batch is told its share of the count.
             share = sum(counts[:: mpu.settings.size]) / (mpu.replicas * mpu.accumulation_steps)
             for batch in step + [_filler(last) for _ in range(mpu.accumulation_steps - len(step))]:
-                yield {**batch, "num_items_in_batch": share} if _has_labels(batch) else batch
+                yield {**batch, "num_items_in_batch": share} if self._has_labels(batch) else batch
+
+    def _has_labels(self, batch: Any) -> bool:
+        """A classifier's own loss takes no count."""
+        keys = _LABEL_KEYS if isinstance(batch, Mapping) and self._mpu.predicts_tokens else ()
+        return any(batch.get(key) is not None for key in keys)
 
     def _replica_batches(self) -> Iterator[Any]:
         """This replica's batches. Every rank draws until all have run out, so that the collectives match."""
@@ -127,10 +133,6 @@ def count_labels(batch: Mapping[str, Any], mpu: Mpu) -> int:
         return int((labelled.any(1) if reduction == "sample" else labelled).sum())
     documents = find_documents(batch)
     return documents.weights(documents.targets(batch.get("labels"), batch.get("shift_labels")), reduction)[1]
-
-
-def _has_labels(batch: Any) -> bool:
-    return isinstance(batch, Mapping) and any(batch.get(key) is not None for key in _LABEL_KEYS)
 
 
 def _filler(batch: Any) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""The transformers Trainer, and TRL. It may import `runtime` and all above."""
+"""accelerate, the transformers Trainer, and TRL. It may import `runtime` and all above."""

@@ -1,54 +1,64 @@
 """The transformers Trainer, with one replica where it would have one device."""
 
 import functools
-from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
-import deepspeed
 import torch
 import transformers
 from torch import Tensor
+from transformers.trainer_pt_utils import LabelSmoother
 
 from deepspeed_alst.batch.loader import count_labels
-from deepspeed_alst.config import SECTION, load_config, read_settings
-from deepspeed_alst.integrations.trl import adopt_fused_head
+from deepspeed_alst.config import SECTION, Settings, load_config
+from deepspeed_alst.integrations.accelerator import Replicas, attach, launch_settings
+from deepspeed_alst.integrations.distillation import gkd_loss
+from deepspeed_alst.integrations.smoothing import TiledSmoother
+from deepspeed_alst.integrations.trl import TrlSupport
 from deepspeed_alst.models.parts import language_model
 from deepspeed_alst.models.prepared import prepared_of
-from deepspeed_alst.parallel.collectives import sum_across
-from deepspeed_alst.parallel.groups import world_group
-from deepspeed_alst.parallel.mpu import start_distributed
+from deepspeed_alst.models.queries import QUERY
 from deepspeed_alst.runtime.prepare import initialize
-from deepspeed_alst.upstream.patching import intercept, patch_attribute
-from deepspeed_alst.upstream.torch import tree_leaves, tree_map_only
-from deepspeed_alst.upstream.transformers import TrainerHooks, check_trainer, set_device_mesh, wrap_engine_setup
-from deepspeed_alst.upstream.trl import fused_heads_added, has_fused_head
+from deepspeed_alst.upstream.patching import patch_attribute
+from deepspeed_alst.upstream.transformers import TrainerHooks, check_trainer
+from deepspeed_alst.upstream.trl import note_rollout_sizes
+
+_SMOOTHING = (
+    "transformers.trainer",
+    "trl.trainer.sft_trainer",
+)  # Their losses hand the model's output to the smoother.
 
 
 class SequenceParallelMixin(TrainerHooks):
     """List it before any Trainer class: `class Mine(SequenceParallelMixin, SFTTrainer)`.
 
     The Trainer already knows ranks that share a batch and a loss, as tensor parallelism, so they are declared as that.
+    TRL's other trainers count processes in many places, so their accelerator counts replicas.
     """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        note_rollout_sizes(cls)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         check_trainer(transformers.Trainer)
-        self._engine_only_evaluates = False
-        with fused_heads_added(type(self)) as self._fused_heads:
+        self._engine_only_evaluates = self._wants_only_loss = False
+        self._trl = TrlSupport(self)
+        with self._trl.building():
             super().__init__(*args, **kwargs)
 
     def create_accelerator_and_postprocess(self: Any) -> None:
         self._settings = _check_arguments(self.args)
-        self.args.accelerator_config.dispatch_batches = False  # Dispatching would give every rank a part of its own.
+        self._replicas = Replicas(self._settings.size)
+        self._trl.check(self.args, self._settings, self._replicas)
+        self.args.accelerator_config.dispatch_batches = False
         super().create_accelerator_and_postprocess()  # type: ignore[misc]
-        accelerator, size = self.accelerator, self._settings.size
-        set_device_mesh(accelerator, _Mesh(size))
-        wrap_engine_setup(accelerator, self._with_our_engine)
-        accelerator.gather_for_metrics = functools.partial(self._gather_replicas, accelerator.gather_for_metrics)
+        accelerator = self.accelerator
+        attach(accelerator, self._replicas, self._start_engine, self._trl.counts_replicas)
         self.gather_function = functools.partial(
             accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
         )
-        _count_replicas_in_batch_size(self.args, accelerator.state.deepspeed_plugin.hf_ds_config, size)
+        _count_replicas_in_batch_size(self.args, accelerator.state.deepspeed_plugin.hf_ds_config, self._settings.size)
 
     def train(self: Any, *args: Any, **kwargs: Any) -> Any:
         if self._engine_only_evaluates:
@@ -58,16 +68,38 @@ class SequenceParallelMixin(TrainerHooks):
             )
         return super().train(*args, **kwargs)  # type: ignore[misc]
 
+    def evaluate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._trl.freezing():
+            return super().evaluate(*args, **kwargs)  # type: ignore[misc]
+
     def get_tp_size(self: Any) -> int:
-        return self._settings.size
+        return 1 if self._trl.counts_replicas else self._settings.size
+
+    def get_total_train_batch_size(self: Any, args: Any) -> int:
+        return super().get_total_train_batch_size(args) * self.get_tp_size() // self._settings.size  # type: ignore[misc]
 
     def floating_point_ops(self: Any, inputs: dict[str, Any]) -> float:
         return super().floating_point_ops(inputs) / self._settings.size  # type: ignore[misc]
+
+    def compute_loss(self: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """Losses that would take whole logits are computed on tiles, unless the caller wants those logits."""
+        compute = super().compute_loss  # type: ignore[misc]
+        call = dict(zip(("return_outputs", "num_items_in_batch"), args, strict=False)) | kwargs
+        if not call.get("return_outputs") and self._trl.has_own_gkd_loss(compute):
+            return gkd_loss(self, model, inputs, call.get("num_items_in_batch"))
+        wants_logits = call.get("return_outputs") and not self._wants_only_loss
+        with ExitStack() as stack:
+            if compute.__module__ in _SMOOTHING and not wants_logits and self._smooths(inputs):
+                smoother = TiledSmoother(self.label_smoother.epsilon, inputs, self._settings.loss_reduction)
+                stack.enter_context(patch_attribute(self, "label_smoother", smoother))
+                inputs = {**inputs, QUERY: smoother.query}
+            return compute(model, inputs, *args, **kwargs)
 
     def prediction_step(
         self: Any, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
     ) -> Any:
         with ExitStack() as stack:
+            stack.enter_context(patch_attribute(self, "_wants_only_loss", prediction_loss_only))
             if not prediction_loss_only:  # Metrics and predictions need the logits.
                 mpu = prepared_of(self.model).mpu
                 stack.enter_context(
@@ -77,84 +109,37 @@ class SequenceParallelMixin(TrainerHooks):
 
     def recount_items(self: Any, count: Any, batches: list[Any], device: torch.device) -> Tensor | None:
         """Counts what is scored: no label across documents, and documents if the loss is by sample."""
-        if count is None:
-            return None
-        count = torch.tensor(sum(count_labels(batch, prepared_of(self.model).mpu) for batch in batches)).to(device)
-        return (
-            sum_across(count, world_group()) // self._settings.size
-            if self.args.average_tokens_across_devices
-            else count
-        )
+        if count is None or not (mpu := prepared_of(self.model).mpu).predicts_tokens:
+            return count
+        count = torch.tensor(sum(count_labels(batch, mpu) for batch in batches)).to(device)
+        return self._replicas.reduce(count) if self.args.average_tokens_across_devices else count
 
     def while_counting_tokens(self: Any) -> AbstractContextManager[None]:
-        return self._one_rank_a_replica()
+        return patch_attribute(self.accelerator, "gather", self._replicas.gather)
 
-    def _gather_replicas(self: Any, gather: Callable[..., Any], data: Any, use_gather_object: bool = False) -> Any:
-        if use_gather_object or not all(map(torch.is_tensor, tree_leaves(data))):
-            return gather([] if self.args.process_index % self._settings.size else data, use_gather_object=True)
-        with self._one_rank_a_replica():
-            return gather(data)
+    def _smooths(self: Any, inputs: Any) -> bool:
+        """A module of the user's around the model may read its logits, so it gets them whole."""
+        if type(self.label_smoother) is not LabelSmoother or self.compute_loss_func or inputs.get("labels") is None:
+            return False
+        is_bare = self.model is language_model(self.model) or hasattr(self.model, "get_base_model")
+        return is_bare and prepared_of(self.model).mpu.predicts_tokens
 
-    def _one_rank_a_replica(self: Any) -> AbstractContextManager[None]:
-        """Inside the block, `accelerator.gather` leaves out the copies that a replica's other ranks send."""
-        gather, world, size = self.accelerator.gather, self.args.world_size, self._settings.size
-
-        def firsts(gathered: Tensor) -> Tensor:
-            return gathered if size == 1 else gathered.unflatten(0, (world, -1))[::size].flatten(0, 1)
-
-        return patch_attribute(self.accelerator, "gather", lambda data: tree_map_only(Tensor, firsts, gather(data)))
-
-    def _with_our_engine(self: Any, prepare_deepspeed: Callable[..., Any], *objects: Any) -> Any:
-        """accelerate has no way to be given an mpu, so its one call of `deepspeed.initialize` is redirected."""
+    def _start_engine(self: Any, **kwargs: Any) -> Any:
         self._engine_only_evaluates = not self.is_in_train
-        with ExitStack() as stack:
-
-            def redirected(**kwargs: Any) -> Any:
-                stack.close()
-                model = language_model(kwargs["model"])
-                options = [call for call in self._fused_heads if call["model"] is model]
-                if has_fused_head(model.forward) and not options:
-                    raise ValueError(
-                        "The model has TRL's fused head, which this trainer did not add. Give it a fresh model."
-                    )
-                result = initialize(**kwargs)
-                if options:
-                    adopt_fused_head(model, options[-1])
-                return result
-
-            if any(isinstance(each, torch.nn.Module) for each in objects):  # Loaders come this way too.
-                stack.enter_context(intercept(deepspeed, "initialize", redirected))
-            return prepare_deepspeed(*objects)
+        self._trl.check_model(kwargs["model"])
+        result = initialize(**kwargs)
+        self._trl.adopt(kwargs["model"])
+        return result
 
 
 class Trainer(SequenceParallelMixin, transformers.Trainer):
     """`transformers.Trainer` for a DeepSpeed config with a `sequence_parallel` section."""
 
 
-class _Mesh:
-    """As much of a device mesh as accelerate reads to give `size` neighbouring ranks the same batches."""
-
-    mesh_dim_names = ("tp",)
-
-    def __init__(self, size: int) -> None:
-        self.size = lambda: size
-
-    def __getitem__(self, name: str) -> "_Mesh":
-        return self
-
-
-def _check_arguments(args: Any) -> Any:
+def _check_arguments(args: Any) -> Settings:
     if not args.deepspeed:
         raise ValueError(f"This Trainer needs TrainingArguments(deepspeed=config), with a {SECTION} section in it.")
-    settings = read_settings(load_config(args.deepspeed))
-    start_distributed()
-    if args.world_size != world_group().size:
-        raise ValueError(
-            f"accelerate counts {args.world_size} of the {world_group().size} ranks, as it does without a GPU. "
-            "On CPUs, use deepspeed_alst.initialize or the training command."
-        )
-    if args.world_size % settings.size:
-        raise ValueError(f"{SECTION}.size {settings.size} must divide the world size {args.world_size}.")
+    settings = launch_settings(args.deepspeed, args.world_size)
     unsupported = {
         "neftune_noise_alpha": args.neftune_noise_alpha,
         "parallelism_config": args.parallelism_config,

@@ -1,46 +1,20 @@
 """The output head, fused with what is computed from its logits. One per-token primitive lies under every loss."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor, nn
 
 from deepspeed_alst.batch.documents import IGNORE
-from deepspeed_alst.devices import accumulation_dtype
+from deepspeed_alst.loss.logprobs import Logprobs
 from deepspeed_alst.tiling.call import TiledCall, TiledSum
 from deepspeed_alst.tiling.functions import along, widest
 from deepspeed_alst.tiling.tiles import cut, tile_tokens
-from deepspeed_alst.upstream.torch import backward_reads
+from deepspeed_alst.upstream.torch import frozen_copy
 from deepspeed_alst.zero.hooks import call_gathered
 
-
-class _TargetLogprob(torch.autograd.Function):
-    """Logits become log-probabilities and then their gradient in place, so backward can run only once."""
-
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor, with_entropy: bool) -> Tensor:
-        if logits.dtype == accumulation_dtype(logits.dtype) and not backward_reads(logits):
-            logprobs = torch.log_softmax(logits, -1, out=logits.detach())
-        else:
-            logprobs = logits.log_softmax(-1, dtype=accumulation_dtype(logits.dtype))
-        columns = [logprobs.gather(1, targets[:, None])]
-        if with_entropy:
-            logprobs.clamp_(min=-1e4)  # A logit of minus infinity adds 0 to the entropy, not NaN.
-            columns.append(-logprobs.exp().mul_(logprobs).sum(1, keepdim=True))
-            columns.append((logprobs.argmax(1) == targets)[:, None].to(logprobs.dtype))
-        result = torch.cat(columns, 1)
-        ctx.save_for_backward(logprobs, targets, result)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        logprobs, targets, result = ctx.saved_tensors
-        factor = -grad[:, :1]
-        if result.shape[1] > 1:
-            factor = (logprobs + result[:, 1:2]).mul_(-grad[:, 1:2]).add_(factor)
-        return logprobs.exp_().mul_(factor).scatter_add_(1, targets[:, None], grad[:, :1]), None, None
+# From a tile's `[tokens, vocabulary]` logits, its `[tokens]` targets and any teacher's logits, to `[tokens, columns]`.
+PerToken = Callable[..., Tensor]
 
 
 @dataclass(frozen=True)
@@ -61,23 +35,24 @@ class Head:
         """Equals `(F.cross_entropy(logits, targets, reduction="none") * weights).sum()`. `targets` is on the CPU."""
 
         def tile_loss(hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-            return -(_TargetLogprob.apply(self.logits(hidden), targets, False)[:, 0] * weights).sum()
+            return -(Logprobs()(self.logits(hidden), targets)[:, 0] * weights).sum()
 
         return self._run(TiledSum, tile_loss, "sum", hidden, targets, weights.to(hidden.device))
 
-    def logprobs(self, hidden: Tensor, targets: Tensor, temperature: float, with_entropy: bool) -> Tensor:
-        """`[tokens, 1 or 3]`: the target's log-probability, then the entropy and whether the target is the likeliest.
+    def per_token(self, function: PerToken, hidden: Tensor, targets: Tensor, teacher: "Teacher | None") -> Tensor:
+        """Equals `function(logits, targets)`, or with the teacher's logits too. Tokens without a target get zeros."""
+        heads, states = ([teacher.head], [teacher.hidden]) if teacher else ([], [])
 
-        Tokens without a target get zeros.
-        """
+        def tile(hidden: Tensor, targets: Tensor, *its_states: Tensor) -> Tensor:
+            return function(self.logits(hidden), targets, *map(Head.logits, heads, its_states))
 
-        def tile_logprobs(hidden: Tensor, targets: Tensor) -> Tensor:
-            logits = self.logits(hidden)
-            if temperature != 1:
-                logits = logits.to(accumulation_dtype(logits.dtype)) / temperature
-            return _TargetLogprob.apply(logits, targets, with_entropy)
+        return self._run(TiledCall, tile, "cat", hidden, targets, *states)
 
-        return self._run(TiledCall, tile_logprobs, "cat", hidden, targets)
+    def as_teacher(self, hidden: Tensor) -> "Teacher":
+        """Under ZeRO-3 this gathers the head's weights, and the result holds them."""
+        copies: list[nn.Module] = []
+        call_gathered([self.module], lambda _: copies.append(frozen_copy(self.module)), hidden)
+        return Teacher(replace(self, module=copies[0]), hidden)
 
     def _run(
         self,
@@ -94,3 +69,11 @@ class Head:
         tiles = [rows[part] for part in cut(len(rows), size)]
         tiled = kind(function, [self.module], tiles, len(hidden), along(0), reduction)
         return call_gathered([self.module], tiled, hidden, targets.to(hidden.device), *more)
+
+
+@dataclass(frozen=True)
+class Teacher:
+    """Another model's head, and its last hidden states on the same tokens, `[tokens, width]`."""
+
+    head: Head
+    hidden: Tensor

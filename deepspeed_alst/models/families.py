@@ -9,10 +9,11 @@ from importlib import resources
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from deepspeed_alst.attention.heads import smallest_ring
 from deepspeed_alst.config import Settings
-from deepspeed_alst.models.parts import find_parts, mixers_of
+from deepspeed_alst.models.parts import HeadKind, find_parts, is_from_transformers, mixers_of
 from deepspeed_alst.models.positions import indexes_tokens
 from deepspeed_alst.upstream.transformers import custom_loss_function, uses_attention_interface
 
@@ -38,8 +39,7 @@ def check_model(model: PreTrainedModel, settings: Settings) -> None:
     """Raise `ValueError`, with the reason, unless this model trains exactly under these settings."""
     name = type(model).__name__
     if not settings.allow_unverified_model:
-        own = type(model).__module__.startswith("transformers.models.")
-        verdict = verdicts().get(name) if own else None
+        verdict = verdicts().get(_family(model)) if is_from_transformers(type(model)) else None
         if verdict != EXACT:
             unlisted = f"it is not among the families verified on transformers {swept_on()['transformers']}"
             raise ValueError(
@@ -48,6 +48,8 @@ def check_model(model: PreTrainedModel, settings: Settings) -> None:
                 "sequence_parallel.allow_unverified_model to true."
             )
     layers, config = find_parts(model).layers, model.config.get_text_config()
+    if getattr(model.config, "is_encoder_decoder", False) and find_parts(model).head_kind is not HeadKind.LANGUAGE:
+        raise ValueError(f"{name} is an encoder-decoder. Only decoders can be sharded.")
     if not uses_attention_interface(model) and not all(map(mixers_of, layers)):
         raise ValueError(f"{name} mixes tokens in its own code, outside transformers' attention interface.")
     _check_positions(model)
@@ -71,6 +73,14 @@ def check_model(model: PreTrainedModel, settings: Settings) -> None:
             f"sequence_parallel.size {settings.size} with ring_size {settings.ring_size} needs more than the {heads} "
             f"attention heads of {name}. Set ring_size to {smallest_ring(settings.size, heads)}."
         )
+
+
+def _family(model: PreTrainedModel) -> str:
+    """A model with another head, or none, has the decoder of its family's language model."""
+    name = type(model).__name__
+    if model.get_output_embeddings() is not None:
+        return name
+    return MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model.config.model_type, name)
 
 
 def _check_positions(model: PreTrainedModel) -> None:
@@ -97,7 +107,7 @@ def check_attachments(model: PreTrainedModel) -> None:
                 f"The adapter {name} has a velora_config that averages over tokens, and would see only a tile. "
                 'Set its init_type to "random".'
             )
-    if custom_loss_function(model) not in (None, ForCausalLMLoss):
+    if custom_loss_function(model) not in (None, ForCausalLMLoss) and model.get_output_embeddings() is not None:
         raise ValueError("A custom loss_function would see one shard. Compute that loss from logits or token_logprobs.")
 
 

@@ -1,5 +1,6 @@
 """What turns a shard's last hidden states into the whole batch's results."""
 
+import functools
 from contextlib import ExitStack
 from typing import Any, Protocol
 
@@ -8,9 +9,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from deepspeed_alst.activations.plan import Tiling
-from deepspeed_alst.loss.head import Head
+from deepspeed_alst.devices import accumulation_dtype
+from deepspeed_alst.loss.head import Head, PerToken
 from deepspeed_alst.models.inputs import ShardedInputs
 from deepspeed_alst.models.logits import DeferredLogits
+from deepspeed_alst.models.queries import TeacherQuery, TokenQuery
 from deepspeed_alst.parallel.collectives import assemble, sum_across
 from deepspeed_alst.upstream.torch import patch_call
 from deepspeed_alst.upstream.transformers import with_loss_function
@@ -22,18 +25,28 @@ class ShardedHead(Protocol):
     local_result: Tensor | None
 
     def intercept(self, stack: ExitStack) -> dict[str, Any]:
-        """Take over the head until `stack` closes. Returns the arguments that the model's forward needs for it."""
+        """Take over the head until `stack` closes. Returns the arguments for the model's forward."""
 
     def finish(self, fields: dict[str, Any]) -> None:
         """Replace the head's fields in the model's output with those of the whole batch. Collective."""
 
 
 class LanguageModelHead:
-    """Gives `loss` and `logits`, `[batch, seq, vocabulary]`, or in their place the answer to a `LogprobQuery`."""
+    """Gives `loss` and `logits`, `[batch, seq, vocabulary]`, or in their place the answer to a query.
+
+    `errors` gets those of a user's function, which other ranks may not see.
+    """
 
     def __init__(
-        self, model: PreTrainedModel, module: nn.Module, inputs: ShardedInputs, tiling: Tiling, on_cpu: bool
+        self,
+        model: PreTrainedModel,
+        module: nn.Module,
+        inputs: ShardedInputs,
+        tiling: Tiling,
+        on_cpu: bool,
+        errors: list[Exception],
     ) -> None:
+        self._errors = errors
         self._model, self._module, self._inputs, self._tiling, self._on_cpu = model, module, inputs, tiling, on_cpu
         self._wants_loss = inputs.has_labels and inputs.query is None
         self._deferring = ExitStack()
@@ -44,7 +57,7 @@ class LanguageModelHead:
         stack.enter_context(self._deferring)
         # No hook sees this call of the head, ZeRO-3's included. They see the real one.
         self._deferring.enter_context(patch_call(self._module, DeferredLogits))
-        return {"labels": self._inputs.targets[None]} if self._wants_loss else {}
+        return self._inputs.kwargs | ({"labels": self._inputs.targets[None]} if self._wants_loss else {})
 
     def finish(self, fields: dict[str, Any]) -> None:
         deferred = fields.pop("logits", None)
@@ -52,8 +65,11 @@ class LanguageModelHead:
             raise ValueError(
                 f"{type(self._model).__name__} does not compute its loss through its head and loss_function."
             )
-        if self._inputs.query is not None:
-            fields["logits"] = self._logprobs(deferred)
+        if isinstance(query := self._inputs.query, TeacherQuery):
+            head, hidden = self._head(deferred)
+            query.answer, fields["logits"] = head.as_teacher(hidden), hidden.new_empty(0)
+        elif query is not None:
+            fields["logits"] = self._per_token(deferred, query)
         elif not self._wants_loss or self._tiling.loss is False:
             fields["logits"] = self._logits(deferred)
         if self._wants_loss and not self._inputs.count:
@@ -71,10 +87,10 @@ class LanguageModelHead:
         total = sum_across(self.local_result, inputs.layout.topology.sequence)
         return total / torch.as_tensor(divisor).to(total).reshape(())
 
-    def _logprobs(self, logits: DeferredLogits) -> Tensor:
-        (head, hidden), query = self._head(logits), self._inputs.query
-        assert query is not None
-        local = head.logprobs(hidden, self._inputs.targets, query.temperature, query.with_entropy)
+    def _per_token(self, logits: DeferredLogits, query: TokenQuery) -> Tensor:
+        head, hidden = self._head(logits)
+        function = functools.partial(_noting_errors, query.function, self._errors) if query.may_fail else query.function
+        local = head.per_token(function, hidden, self._inputs.targets, query.teacher)
         self.local_result = local.detach().sum()
         return self._inputs.layout.unshard(local)
 
@@ -84,3 +100,13 @@ class LanguageModelHead:
         rows, places = layout.find(slots.flatten())
         local = head.logits(hidden[rows.to(hidden.device)])
         return assemble(local, places, slots.numel(), layout.topology.sequence).view(*slots.shape, local.shape[1])
+
+
+def _noting_errors(function: PerToken, errors: list[Exception], logits: Tensor, *more: Tensor) -> Tensor:
+    try:
+        return function(logits, *more)
+    except Exception as error:
+        if torch.is_grad_enabled():  # This is the rerun in backward, after which nothing reads `errors`.
+            raise
+        errors.append(error)
+        return logits.new_zeros(len(logits), 1, dtype=accumulation_dtype(logits.dtype))

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,8 +9,10 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.modeling_utils import slice_logits_to_keep
 
-from deepspeed_alst.batch.documents import BOUNDARY_KEYS, IGNORE, find_documents, like
+from deepspeed_alst.batch.documents import BOUNDARY_KEYS, IGNORE, Documents, find_documents, like
 from deepspeed_alst.batch.layout import Layout
+from deepspeed_alst.models.parts import HeadKind, find_parts
+from deepspeed_alst.models.queries import QUERY, TeacherQuery, TokenQuery
 from deepspeed_alst.parallel.groups import Topology
 from deepspeed_alst.trees import Opaque, tensors_in, with_tensors
 from deepspeed_alst.upstream.torch import tree_leaves
@@ -29,14 +30,6 @@ Shards = dict[str, Tensor]
 InputSharder = Callable[[PreTrainedModel, Mapping[str, Any], set[str], Layout], Shards]
 
 
-@dataclass(frozen=True)
-class LogprobQuery:
-    """Passed to a prepared model as `logprob_query`, it makes the model return `Head.logprobs` as its logits."""
-
-    temperature: float
-    with_entropy: bool
-
-
 class ShardedInputs:
     """One call's batch, as this rank's shard. Building it runs no collective."""
 
@@ -44,11 +37,13 @@ class ShardedInputs:
         self, model: PreTrainedModel, call: Mapping[str, Any], named: set[str], topology: Topology, reduction: str
     ) -> None:
         call = {key: value for key, value in call.items() if value is not None}
-        self.query: LogprobQuery | None = call.pop("logprob_query", None)
+        self.query: TokenQuery | TeacherQuery | None = call.pop(QUERY, None)
+        if isinstance(self.query, TokenQuery) and self.query.labels is not None:
+            call["labels"] = self.query.labels
         documents = find_documents(call)
         self.layout = layout = Layout(documents, topology)
         self.last_position = int(documents.positions.max())
-        head, self.device = model.get_output_embeddings(), next(model.get_input_embeddings().parameters()).device
+        self.device = next(model.get_input_embeddings().parameters()).device
 
         shards = {"position_ids": layout.shard(documents.positions)}
         for shard_input in INPUT_SHARDERS:
@@ -56,23 +51,42 @@ class ShardedInputs:
         self.options = _options(model, {key: value for key, value in call.items() if key not in shards}, named)
         self.kwargs = {key: shard.to(self.device) for key, shard in shards.items()} | self.options
 
-        self.kept_slots = slice_logits_to_keep(layout.all_slots()[..., None], _on_cpu(call.get("logits_to_keep", 0)))[
-            ..., 0
-        ]
+        self.kept_slots: Any = None  # Those that get logits, unless all do.
         self.targets = self.weights = torch.empty(0)
-        self.count, self.divisor = 0, call.get("num_items_in_batch")
+        self.count, self.divisor, self.has_labels = 0, call.get("num_items_in_batch"), False
+        self.class_labels: Tensor | None = None
+        self.padding_id = getattr(model.config.get_text_config(), "pad_token_id", None)
+        parts = find_parts(model)
+        if parts.head_kind is HeadKind.LANGUAGE:
+            self._read_targets(call, documents, reduction, getattr(parts.head, "out_features", None))
+        elif self.query is not None:
+            raise ValueError(f"{type(model).__name__} has no language-model head, so no logits for each token.")
+        elif parts.head_kind is not HeadKind.NONE:
+            self._read_classes(call, documents, parts.head_kind)
+
+    def _read_targets(self, call: dict[str, Any], documents: Documents, reduction: str, vocabulary: int | None) -> None:
+        layout = self.layout
+        kept = slice_logits_to_keep(layout.all_slots()[..., None], _on_cpu(call.get("logits_to_keep", 0)))[..., 0]
         self.has_labels = "labels" in call or "shift_labels" in call
         if self.has_labels:
-            if self.kept_slots.shape != documents.real.shape:
+            if kept.shape != documents.real.shape:
                 raise ValueError("logits_to_keep cannot be combined with labels. Set unwanted labels to -100 instead.")
             targets = documents.targets(call.get("labels"), call.get("shift_labels"), call.get("ignore_index", IGNORE))
-            _check_range(targets[targets != IGNORE], "labels", getattr(head, "out_features", None), ", or -100 to skip")
+            _check_range(targets[targets != IGNORE], "labels", vocabulary, ", or -100 to skip")
             weights, self.count = documents.weights(targets, reduction)
             self.targets, self.weights = layout.shard(targets, IGNORE)[0], layout.shard(weights)[0]
         if self.count and self.divisor is not None and not self.divisor > 0:
             raise ValueError(f"num_items_in_batch is {self.divisor}, but this batch alone has {self.count} labels.")
-        if self.kept_slots.shape == documents.real.shape and torch.equal(self.kept_slots, layout.all_slots()):
-            self.kept_slots = None  # Not worth holding through the pass.
+        if kept.shape != documents.real.shape or not torch.equal(kept, layout.all_slots()):
+            self.kept_slots = kept
+
+    def _read_classes(self, call: dict[str, Any], documents: Documents, kind: HeadKind) -> None:
+        if "labels" in call:
+            self.class_labels = call["labels"].to(self.device)
+        if kind is HeadKind.POOLED:
+            self.kept_slots = documents.last_tokens(call.get("input_ids"), self.padding_id)
+        elif "labels" in call:
+            documents.check_padding(like(call["labels"], documents.real, "labels"))
 
     def text_call(self, ids: Tensor, positions: Tensor) -> dict[str, Any]:
         """The arguments of a call like this one on other tokens, `[1, tokens]`."""

@@ -3,6 +3,7 @@
 import itertools
 import re
 from dataclasses import dataclass
+from enum import Enum
 
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -14,11 +15,21 @@ _MIXER_CLASS = re.compile(
 )
 
 
+class HeadKind(Enum):
+    """By the end of the class's name, where that tells."""
+
+    LANGUAGE = "ForCausalLM"
+    POOLED = "ForSequenceClassification"
+    TOKEN = "ForTokenClassification"
+    NONE = "Model"
+
+
 @dataclass(frozen=True)
 class Parts:
     decoder: nn.Module  # holds the layers
     layers: list[nn.Module]
-    head: nn.Module
+    head: nn.Module  # without weights in a bare decoder
+    head_kind: HeadKind
     configs: list[PreTrainedConfig]
 
     @property
@@ -38,13 +49,22 @@ def language_model(model: nn.Module) -> PreTrainedModel:
     )
     if not found:
         raise ValueError(f"{type(model).__name__} is not a transformers model. Pass a causal language model.")
-    return found[0]
+    # A user's wrapper may derive from PreTrainedModel too.
+    return next((part for part in found[:-1] if not _is_wrapper(part)), found[-1])
+
+
+def is_from_transformers(kind: type) -> bool:
+    return kind.__module__.startswith("transformers.models.")
+
+
+def backbone_of(model: PreTrainedModel) -> nn.Module:
+    """The child that holds the token embedding."""
+    embedding = model.get_input_embeddings()
+    return next(child for child in model.children() if any(part is embedding for part in child.modules()))
 
 
 def find_parts(model: PreTrainedModel) -> Parts:
-    name, head = type(model).__name__, model.get_output_embeddings()
-    if head is None:
-        raise ValueError(f"{name} has no language-model head. Load the model with AutoModelForCausalLM.")
+    name, (head, kind) = type(model).__name__, _find_head(model)
     if isinstance(head, nn.ModuleList):
         raise ValueError(f"{name} has a head for each of several streams of tokens. Only one stream can be sharded.")
     embedding = model.get_input_embeddings()
@@ -54,7 +74,7 @@ def find_parts(model: PreTrainedModel) -> Parts:
         near = (part for child in owner.children() for part in child.children()) if is_nested else owner.children()
         if stacks := [part for part in near if isinstance(part, nn.ModuleList) and _is_stack(part)]:
             configs = {id(part.config): part.config for part in model.modules() if _has_config(part)}
-            return Parts(owner, [layer for stack in stacks for layer in stack], head, list(configs.values()))
+            return Parts(owner, [layer for stack in stacks for layer in stack], head, kind, list(configs.values()))
     raise ValueError(f"{name} has no stack of decoder layers beside its token embedding.")
 
 
@@ -69,6 +89,28 @@ def mixers_of(layer: nn.Module) -> list[nn.Module]:
         for child in layer.children()
         if _MIXER_CLASS.search(type(child).__name__) or any(isinstance(part, nn.Conv1d) for part in child.modules())
     ]
+
+
+def _is_wrapper(model: PreTrainedModel) -> bool:
+    holds_another = any(isinstance(part, PreTrainedModel) for part in itertools.islice(model.modules(), 1, None))
+    return holds_another and not is_from_transformers(type(model)) and model.get_output_embeddings() is None
+
+
+def _find_head(model: PreTrainedModel) -> tuple[nn.Module, HeadKind]:
+    if (head := model.get_output_embeddings()) is not None:
+        return head, HeadKind.LANGUAGE
+    name = type(model).__name__
+    for kind in (kind for kind in (HeadKind.POOLED, HeadKind.TOKEN) if name.endswith(kind.value)):
+        backbone = backbone_of(model)
+        heads = [child for child in model.children() if child is not backbone and list(child.parameters())]
+        if len(heads) == 1:
+            return heads[0], kind
+    if name.endswith(HeadKind.NONE.value) and model.base_model is model:
+        return nn.Identity(), HeadKind.NONE
+    raise ValueError(
+        f"The head of {name} cannot be sharded. Load the model with AutoModelForCausalLM, "
+        "AutoModelForSequenceClassification or AutoModelForTokenClassification, or wrap AutoModel in your own module."
+    )
 
 
 def _is_stack(modules: nn.ModuleList) -> bool:

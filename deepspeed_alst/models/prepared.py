@@ -19,14 +19,17 @@ from deepspeed_alst.models.gradient_hooks import check_gradient_hooks, gradient_
 from deepspeed_alst.models.inputs import ShardedInputs
 from deepspeed_alst.models.mixers import gathered_mixers
 from deepspeed_alst.models.parts import find_parts, language_model
+from deepspeed_alst.models.queries import QUERY, TeacherQuery
 from deepspeed_alst.models.sharded_pass import ShardedPass
 from deepspeed_alst.models.state import ModelState
 from deepspeed_alst.models.tokenwise import check_token_wise, hooks_that_see_tiles
+from deepspeed_alst.models.wrapper import entering, is_wrapped, leaving
 from deepspeed_alst.parallel.collectives import gather_or_raise
 from deepspeed_alst.parallel.groups import Group, Topology
 from deepspeed_alst.parallel.mpu import Mpu
 from deepspeed_alst.tiling.graph import KeptGraph
 from deepspeed_alst.trees import tensors_in
+from deepspeed_alst.upstream.deepspeed import is_partitioned
 from deepspeed_alst.upstream.patching import patch_attribute
 
 _ATTRIBUTE = "_sequence_parallel"
@@ -61,6 +64,7 @@ class PreparedModel:
         earlier = vars(model).get(_ATTRIBUTE)
         self.model, self.mpu, self.watch, self.planner = model, mpu, watch, planner
         self.state = ModelState(kernels)
+        self.is_alone = False  # while the group's other ranks wait for this one
         self._inside = self._sharding = self._warned = self._said_gathered = False
         self._forward: Callable[..., Any] = earlier._forward if earlier else model.forward
         self._generate: Callable[..., Any] | None = earlier._generate if earlier else getattr(model, "generate", None)
@@ -69,12 +73,19 @@ class PreparedModel:
             model.forward = _method(model, self._forward, "forward")
             if self._generate is not None:
                 model.generate = _method(model, self._generate, "generate")
-            find_parts(model).decoder.register_forward_hook(_method(model, self.refuse_bypass, "refuse_bypass"))
+            if (decoder := find_parts(model).decoder) is not model:
+                decoder.register_forward_hook(_method(model, self.refuse_bypass, "refuse_bypass"))
+
+    @property
+    def topology(self) -> Topology:
+        """The one that a pass would run on now."""
+        unsharded = self.is_alone or (self.mpu.settings.disable_in_eval and not self.model.training)
+        return Topology() if unsharded else self.mpu.topology
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         assert self._generate is not None
         with patch_attribute(self, "_inside", True):
-            return self._generate(*args, **kwargs)
+            return self._generate(*args, **kwargs | ({"synced_gpus": False} if self.is_alone else {}))
 
     def refuse_bypass(self, decoder: nn.Module, args: Any, output: Any) -> None:
         """A hook on the decoder. Running it unsharded is harmless until backward."""
@@ -84,6 +95,11 @@ class PreparedModel:
                     tensor.register_hook(_refuse_unsharded_gradient)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.is_alone and any(is_partitioned(each) and not each.numel() for each in self.model.parameters()):
+            raise ValueError(
+                "One rank of a replica runs rollouts and reward functions, so they cannot call a model whose weights "
+                "ZeRO-3 has partitioned. Call the policy in rollout_func only, with ds3_gather_for_generation on."
+            )
         if self._inside:
             return self._forward(*args, **kwargs)
         names = inspect.signature(self._forward).parameters
@@ -91,17 +107,22 @@ class PreparedModel:
         has_cache = any(call.get(key) is not None for key in _CACHES)
         decoding = call.get("use_cache") and call.get("labels") is None and not torch.is_grad_enabled()
         with patch_attribute(self, "_inside", True):
-            if (has_cache and not self.model.training) or decoding:
-                return self._forward(*args, **kwargs)
+            if ((has_cache and not self.model.training) or decoding) and QUERY not in call:
+                output = self._forward(*args, **kwargs)
+                self.refuse_bypass(self.model, args, output)
+                return output
             output = self._sharded(call, set(names), has_cache)
         as_dict = call.get("return_dict")
         return output if (self.model.config.return_dict if as_dict is None else as_dict) else output.to_tuple()
 
     def _sharded(self, call: dict[str, Any], named: set[str], has_cache: bool) -> Any:
         model, settings = self.model, self.mpu.settings
-        topology = Topology() if settings.disable_in_eval and not model.training else self.mpu.topology
+        topology = call[QUERY].topology if isinstance(call.get(QUERY), TeacherQuery) else self.topology
+        wrapped = is_wrapped(model)
+        if wrapped and isinstance(call.get("inputs_embeds"), Tensor):
+            call["inputs_embeds"] = entering(call["inputs_embeds"], topology.sequence)
         # Replicas train in step, so all of them must stop. They may evaluate on their own.
-        training = model.training and torch.is_grad_enabled()
+        training = model.training and torch.is_grad_enabled() and not self.is_alone
         group = self.mpu.world if training else topology.sequence
         error, request, obstacle = None, self.planner.request(None), None
         with_backward = torch.is_grad_enabled() and topology is self.mpu.topology
@@ -125,6 +146,7 @@ class PreparedModel:
         sharded = ShardedPass(model, inputs, settings, self.state, plan)
         with patch_attribute(self, "_sharding", topology is self.mpu.topology):
             output = sharded.run(self._forward)
+            self.refuse_bypass(model, (), output)
         error = next(iter(sharded.errors), None)
         if training:
             self.watch.after(sharded.head.local_result, output.get("loss"), error)
@@ -132,7 +154,7 @@ class PreparedModel:
             gather_or_raise(group, error)
         if with_backward:
             self.planner.track(tensors_in(output), sharded.runner.graphs)
-        return output
+        return leaving(output, topology.sequence) if wrapped else output
 
     def _verify(self, inputs: ShardedInputs) -> str | None:
         """Returns what keeps this rank from sharding the mixers."""

@@ -10,10 +10,11 @@ from transformers import PreTrainedModel
 from deepspeed_alst.activations.plan import Plan
 from deepspeed_alst.config import Settings
 from deepspeed_alst.models.attention import Route, intercept_attention
+from deepspeed_alst.models.classifiers import BareHead, Classifier
 from deepspeed_alst.models.head import LanguageModelHead, ShardedHead
 from deepspeed_alst.models.inputs import ShardedInputs
 from deepspeed_alst.models.layers import LayerRunner
-from deepspeed_alst.models.parts import find_parts
+from deepspeed_alst.models.parts import HeadKind, find_parts
 from deepspeed_alst.models.positions import shard_proof
 from deepspeed_alst.models.state import ModelState
 from deepspeed_alst.trees import token_dim
@@ -29,13 +30,22 @@ class ShardedPass:
     ) -> None:
         self._parts, self._inputs, self._layout, self._settings = find_parts(model), inputs, inputs.layout, settings
         self.runner = LayerRunner(settings, plan, inputs.layout, self._parts, state, inputs.device)
-        self.head: ShardedHead = LanguageModelHead(model, self._parts.head, inputs, plan.tiling, self.runner.on_cpu)
         self.errors: list[Exception] = []
+        self._is_decoder = self._parts.decoder is model  # Then its hooks lie outside this pass.
+        self.head = self._head_of(model, plan)
+
+    def _head_of(self, model: PreTrainedModel, plan: Plan) -> ShardedHead:
+        parts, inputs = self._parts, self._inputs
+        if parts.head_kind is HeadKind.LANGUAGE:
+            return LanguageModelHead(model, parts.head, inputs, plan.tiling, self.runner.on_cpu, self.errors)
+        return BareHead(inputs) if parts.head_kind is HeadKind.NONE else Classifier(model, parts, inputs)
 
     def run(self, forward: Callable[..., Any]) -> Any:
         with ExitStack() as stack:
             self._intercept(stack)
-            output = forward(**self._inputs.kwargs, **self.head.intercept(stack))
+            output = forward(**self.head.intercept(stack))
+        if self._is_decoder:
+            self._gather_router_logits(self._parts.decoder, (), output)
         fields = dict(output.items())
         self.head.finish(fields)
         if "hidden_states" in fields:
@@ -58,8 +68,9 @@ class ShardedPass:
             stack.enter_context(runner.intercept(index, layers))
         for norm in parts.norms if self._settings.tiled_mlp else ():
             stack.enter_context(patch_forward(norm, runner.tiled_forward(norm, parts.layers[-1])))
-        decoder = stack.enter_context(Calls(f"The call of {name}"))
-        stack.enter_context(parts.decoder.register_forward_hook(decoder.counted(self._gather_router_logits)))
+        if not self._is_decoder:
+            decoder = stack.enter_context(Calls(f"The call of {name}"))
+            stack.enter_context(parts.decoder.register_forward_hook(decoder.counted(self._gather_router_logits)))
 
     def _gather_router_logits(self, module: Any, args: Any, output: Any) -> None:
         """The balance loss is not a sum over shards, so the model gets every real token's routing to compute it."""

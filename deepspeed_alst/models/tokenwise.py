@@ -20,7 +20,7 @@ from deepspeed_alst.devices import autocast, autocast_dtype, without_tf32
 from deepspeed_alst.models.attention import Route, intercept_attention
 from deepspeed_alst.models.mixers import has_known_kernels
 from deepspeed_alst.models.own_attention import OwnAttention
-from deepspeed_alst.models.parts import find_parts, mixers_of
+from deepspeed_alst.models.parts import HeadKind, find_parts, mixers_of
 from deepspeed_alst.models.recorded import unrecorded
 from deepspeed_alst.models.stand_ins import WithoutRandomness, attend_token_wise, stand_in_weights, token_wise_stand_ins
 from deepspeed_alst.models.state import other_hooks
@@ -128,6 +128,9 @@ class _Check:
         vocabulary = whole_shape(next(self._embedding.parameters()))[0]
         generator = torch.Generator().manual_seed(seed)
         ids = torch.randint(min(3, vocabulary - 1), min(vocabulary, 100), (_TOKENS,), generator=generator)
+        if self._parts.head_kind is HeadKind.POOLED:  # It would skip a padding token.
+            padding = getattr(self._model.config.get_text_config(), "pad_token_id", None)
+            ids = ids if padding is None else ids.masked_fill(ids == padding, padding - 1)
         whole = self._run(ids, slice(None), _HALVES[0])
         for half, seeded in zip(_HALVES, (slice(None), None), strict=True):
             part = self._run(ids, half, seeded)
@@ -154,6 +157,7 @@ class _Check:
         ids, positions = (part[None, tokens].to(self._device) for part in (ids, torch.arange(len(ids))))
         outputs: dict[str, Tensor] = {}
         nudges: list[Tensor] = []
+        scores: list[Tensor] = []
         self._operators.saw_half_precision = False
 
         def nudge(module: nn.Module, args: Any, output: Tensor) -> Tensor:
@@ -171,19 +175,34 @@ class _Check:
             stack.enter_context(self._embedding.register_forward_hook(nudge, prepend=True))
             for name, part in list(self._model.named_modules())[1:]:
                 stack.enter_context(part.register_forward_hook(lambda _, __, output, name=name: record(name, output)))
+            stack.enter_context(self._parts.head.register_forward_hook(lambda _, __, output: scores.append(output)))
             stack.enter_context(self._operators)
             output = self._forward(**self._arguments(ids, positions))
+            logits = self._per_token(output, scores)
             if self._asked_for_loss and output.loss.nan_to_num(0, 0, 0) and output.get("aux_loss") is None:
                 raise ValueError(
                     "The model's forward adds a term of its own to the loss, which each rank would compute from its "
                     "shard. Compute it from the model's results instead, such as its hidden_states."
                 )
-            logits = output.logits[0]
             if seeded is None or not (nudges and logits.requires_grad):
                 return _Run(logits.detach(), None, outputs)
             weights = torch.arange(logits.shape[1], device=self._device).sin()
             (gradient,) = torch.autograd.grad((logits[seeded] * weights).sum(), nudges[:1])
         return _Run(logits.detach(), gradient[0], outputs)
+
+    def _per_token(self, output: Any, scores: list[Tensor]) -> Tensor:
+        """`[tokens, ...]`. `scores` are the results of the head's calls."""
+        kind = self._parts.head_kind
+        if kind in (HeadKind.LANGUAGE, HeadKind.NONE):
+            return output["logits" if kind is HeadKind.LANGUAGE else "last_hidden_state"][0]
+        if len(scores) == 1 and scores[0].dim() == 3:
+            expected = scores[0][:, -1] if kind is HeadKind.POOLED else scores[0]
+            if _error(output.logits, expected) == 0:
+                return scores[0][0]
+        raise ValueError(
+            f"The logits of {type(self._model).__name__} are not its head's results for each token, or for the last "
+            "one. Wrap AutoModel in your own module, and pool there."
+        )
 
 
 def _error(got: Tensor, expected: Tensor) -> float:

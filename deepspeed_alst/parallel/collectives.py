@@ -58,6 +58,14 @@ def gather_objects(value: Any, group: Group) -> list[Any]:
     return everyone
 
 
+def share_first(value: Any, group: Group) -> Any:
+    """The first rank's picklable `value`."""
+    box = [value]
+    if group.size > 1:
+        dist.broadcast_object_list(box, group.ranks[0], group=group.handle)
+    return box[0]
+
+
 def gather_or_raise(group: Group, error: Exception | None, values: Sequence[int] = ()) -> list[list[int]]:
     """Raise on every rank if any has an `error`; otherwise return every rank's `values`."""
     reports = gather_ints([error is not None, *values], group)

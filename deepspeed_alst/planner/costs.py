@@ -14,7 +14,7 @@ from deepspeed_alst.activations.plan import EVERYTHING, Keep, Plan, Tiling
 from deepspeed_alst.config import Settings
 from deepspeed_alst.kernels.base import Capability
 from deepspeed_alst.planner.cards import Card
-from deepspeed_alst.planner.dry_run import DryModel, DryRun
+from deepspeed_alst.planner.dry_run import DryModel, DryRun, HeadWork
 from deepspeed_alst.planner.ledger import Counts
 from deepspeed_alst.planner.shortcuts import AFTER_LAYERS, BEFORE_LAYERS
 from deepspeed_alst.tiling.functions import widest
@@ -28,7 +28,7 @@ class DryRuns:
     """Of one model under one section, at any length. Each is made on first need."""
 
     def __init__(
-        self, model: DryModel, settings: Settings, capability: Capability, rows: int = 1, logprobs: bool = False
+        self, model: DryModel, settings: Settings, capability: Capability, rows: int = 1, work: HeadWork = HeadWork.LOSS
     ) -> None:
         self._model, self._settings, self._on_cpu = model, settings, capability is None
         self.has_mixers = bool(model.mixers)
@@ -36,7 +36,7 @@ class DryRuns:
 
         @functools.lru_cache(512)
         def run(plan: Plan, length: int, few_blocks: bool, few_tiles: bool) -> DryRun:
-            return model.run(settings, capability, length, rows, few_blocks, True, plan, logprobs, few_tiles)
+            return model.run(settings, capability, length, rows, few_blocks, True, plan, work, few_tiles)
 
         self._run = run
 

@@ -8,23 +8,26 @@ import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any
 
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from deepspeed_alst.activations.plan import Plan
 from deepspeed_alst.batch.documents import IGNORE
 from deepspeed_alst.config import Settings
 from deepspeed_alst.kernels.base import Capability
+from deepspeed_alst.loss.logprobs import Logprobs
 from deepspeed_alst.models.families import check_model
-from deepspeed_alst.models.inputs import LogprobQuery, ShardedInputs
+from deepspeed_alst.models.inputs import ShardedInputs
 from deepspeed_alst.models.lora import Lora
 from deepspeed_alst.models.mixers import has_known_kernels
 from deepspeed_alst.models.norms import FusedNorms
-from deepspeed_alst.models.parts import find_parts, language_model, mixers_of
+from deepspeed_alst.models.parts import HeadKind, find_parts, language_model, mixers_of
+from deepspeed_alst.models.queries import QUERY, TokenQuery
 from deepspeed_alst.models.sharded_pass import ShardedPass
 from deepspeed_alst.models.state import Findings, ModelState
 from deepspeed_alst.planner.ledger import Counts
@@ -34,10 +37,19 @@ from deepspeed_alst.planner.shortcuts import LayerRun, RepeatedLayers
 from deepspeed_alst.planner.stand_ins import DryCopier, DryKernels, FakeBackend, FusedRmsNorm, topology_of
 from deepspeed_alst.tiling.functions import widest
 from deepspeed_alst.tiling.tiles import tile_tokens
+from deepspeed_alst.trees import tensors_in
 from deepspeed_alst.upstream.deepspeed import patch_backend
 from deepspeed_alst.upstream.patching import patch_attribute
 
 _FEW_TILES = 4
+
+
+class HeadWork(IntEnum):
+    """What a language model's head computes, from the least memory to the most."""
+
+    LOSS = 0
+    LOGPROBS = 1
+    ANY_FUNCTION = 2
 
 
 @dataclass(frozen=True)
@@ -97,12 +109,12 @@ class DryModel:
         few_blocks: bool = False,
         shortcuts: bool = True,
         plan: Plan | None = None,
-        logprobs: bool = False,
+        work: HeadWork = HeadWork.LOSS,
         few_tiles: bool = False,
     ) -> DryRun:
         """A micro-batch of `rows` documents of `length` tokens, on the rank that has the most to do.
 
-        With `shortcuts`, `plan` must treat all layers alike. With `logprobs`, the head gives those and not the loss.
+        With `shortcuts`, `plan` must treat all layers alike.
         `few_blocks` and `few_tiles` leave out those that would only repeat others. That changes counts, but no peak.
         """
         ledger, plan = MetaLedger(self._layouts), plan or Plan.configured(settings, len(self.parts.layers))
@@ -126,7 +138,9 @@ class DryModel:
             stack.enter_context(self._scans.installed(self.mixers, ledger, shortcuts))
             layers = RepeatedLayers(self.parts.layers, ledger, 2 if shortcuts else math.inf)
             stack.enter_context(layers.installed())
-            call = {"input_ids": ids, "labels": ids, "logprob_query": LogprobQuery(1.0, False) if logprobs else None}
+            query = TokenQuery(Logprobs() if work is HeadWork.LOGPROBS else _typical_loss) if work else None
+            labelled = {"labels": ids, QUERY: query} if self.parts.head_kind is HeadKind.LANGUAGE else {}
+            call = {"input_ids": ids, **labelled}
             inputs = ShardedInputs(
                 self.model, call, named, topology_of(settings, self._busiest(settings)), settings.loss_reduction
             )
@@ -145,7 +159,7 @@ class DryModel:
                 if len(layers.models) != len(self.parts.layers):
                     raise ValueError(f"{type(self.model).__name__} does not run each layer once, so it has no plan")
                 after_forward = ledger.live
-                if (loss := output.logits.sum() if logprobs else output.loss).requires_grad:
+                if (loss := tensors_in(output)[0].sum()).requires_grad:
                     loss.backward()
         moments = dict(ledger.peaks) if plan.layers[0].spills else layers.moments()
         return DryRun(
@@ -169,6 +183,13 @@ class DryModel:
     def _on_meta(self, settings: Settings) -> Iterator[None]:
         check_model(self.model, settings.model_copy(update={"allow_unverified_model": True}))
         yield
+
+
+def _typical_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    """Stands for a user's function, which may not run on `meta`: a KL divergence as it is usually written."""
+    logits, teacher = logits.float(), torch.empty_like(logits, dtype=torch.float32)
+    log_p, log_q = ((each / 2).log_softmax(-1) for each in (logits, teacher))
+    return nn.functional.kl_div(log_p, log_q, reduction="none", log_target=True).sum(1, keepdim=True)
 
 
 @contextmanager

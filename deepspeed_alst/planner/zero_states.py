@@ -105,7 +105,7 @@ class ZeroStates:
         return min(weight_count(self.model), most)
 
     def _bucket(self) -> float:
-        hidden = whole_shape(next(self._parts.head.parameters()))[-1]
+        hidden = whole_shape(next(language_model(self.model).get_input_embeddings().parameters()))[-1]
         return self._setting("reduce_bucket_size", 5e8, auto=hidden**2)
 
     @functools.cached_property

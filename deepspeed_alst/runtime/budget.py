@@ -16,12 +16,15 @@ from deepspeed_alst.activations.ladder import Ladder
 from deepspeed_alst.activations.meter import Need, Room
 from deepspeed_alst.activations.plan import Plan
 from deepspeed_alst.config import PINS, SECTION, Settings
+from deepspeed_alst.loss.logprobs import Logprobs
 from deepspeed_alst.models.inputs import ShardedInputs
-from deepspeed_alst.models.parts import find_parts, language_model, mixers_of
+from deepspeed_alst.models.parts import HeadKind, find_parts, language_model, mixers_of
 from deepspeed_alst.models.prepared import prepared_of
+from deepspeed_alst.models.queries import TokenQuery
 from deepspeed_alst.parallel.mpu import Mpu
 from deepspeed_alst.planner.cards import card_like
 from deepspeed_alst.planner.costs import DryRuns, PassCosts
+from deepspeed_alst.planner.dry_run import HeadWork
 from deepspeed_alst.planner.estimate import SHARES, SIZE_SHARE, SPILL_SHARE
 from deepspeed_alst.planner.free_memory import free_on, free_on_disk, ranks_on_this_node
 from deepspeed_alst.planner.live import DryRunError, LiveModel
@@ -39,8 +42,8 @@ class _Request(NamedTuple):
     """What ranks compare. The largest of each field counts, so sizes that should be smallest are negative."""
 
     tokens: int
-    logits: int  # bytes
-    logprobs: int
+    logits: int  # bytes, or those of a teacher's states
+    work: int  # of the head
     waiting: int  # passes whose backward has not begun
     expected: int  # passes before one backward
     held: int  # bytes on the device, of the waiting passes
@@ -58,7 +61,7 @@ class _Memo:
 
     key: Any = None
     failure: str | None = None
-    runs: dict[bool, DryRuns] = field(default_factory=dict)
+    runs: dict[int, DryRuns] = field(default_factory=dict)
     found: dict[Any, Any] = field(default_factory=dict)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Memo":
@@ -86,16 +89,12 @@ class Budget:
             return [0] * len(_Request._fields)
         settings, device, passes = self._mpu.settings, inputs.device, self._waiting.current()
         spills, on_cpu = settings.activation_offload.device == "auto", device.type == "cpu"
-        slots = inputs.layout.real if inputs.kept_slots is None else inputs.kept_slots
-        weight = next(find_parts(self._model).head.parameters())
-        logits = 0 if inputs.has_labels else 3 * slots.numel() * max(whole_shape(weight)) * weight.itemsize
         # On a CPU, host memory is the device's.
         host = free_on(torch.device("cpu")) + self._pinned_host if spills and not on_cpu else 0
         major, minor = (0, 0) if device.type != "cuda" else torch.cuda.get_device_capability(device)
         values = _Request(
             inputs.layout.length,
-            logits,
-            not inputs.has_labels or inputs.query is not None,
+            *self._head_needs(inputs),
             len(passes),
             self._waiting.expected,
             int(sum(each.held for each in passes)),
@@ -107,6 +106,18 @@ class Budget:
             -(10 * major + minor),
         )
         return list(map(int, values))
+
+    def _head_needs(self, inputs: ShardedInputs) -> tuple[int, HeadWork]:
+        """The bytes that a dry run does not see, and the work that it does."""
+        parts, query = find_parts(self._model), inputs.query
+        if isinstance(query, TokenQuery):
+            work = HeadWork.LOGPROBS if isinstance(query.function, Logprobs) else HeadWork.ANY_FUNCTION
+            return query.teacher.hidden.nbytes if query.teacher else 0, work
+        if inputs.has_labels or parts.head_kind is not HeadKind.LANGUAGE:
+            return 0, HeadWork.LOSS
+        slots = inputs.layout.real if inputs.kept_slots is None else inputs.kept_slots
+        weight = next(parts.head.parameters())
+        return 3 * slots.numel() * max(whole_shape(weight)) * weight.itemsize, HeadWork.LOGPROBS
 
     def plan(self, requests: Sequence[Sequence[int]], forward: Callable[..., Any], everyone: bool) -> Plan:
         """From the `request` of each rank of the group, or of `everyone`. Raises `ValueError` if no plan fits."""
@@ -169,13 +180,13 @@ class Budget:
 
     def _ladder(self, asked: _Request, forward: Callable[..., Any], may_rebuild: bool, tokens: int) -> Ladder:
         memo, settings, logits = self._memo, self._mpu.settings, _rounded(asked.logits, math.ceil)
-        key = tokens, logits, asked.logprobs, may_rebuild
+        key = tokens, logits, asked.work, may_rebuild
         if key not in memo.found:
             capability = divmod(-asked.capability, 10) if asked.capability else None
-            if (logprobs := bool(asked.logprobs)) not in memo.runs:
+            if asked.work not in memo.runs:
                 model = LiveModel(self._model, forward, prepared_of(self._model).state.gathers_mixers)
-                memo.runs[logprobs] = DryRuns(model, settings, capability, 1, logprobs)
-            costs = PassCosts(memo.runs[logprobs], tokens, card_like(capability), ranks_on_this_node(), logits)
+                memo.runs[asked.work] = DryRuns(model, settings, capability, 1, HeadWork(asked.work))
+            costs = PassCosts(memo.runs[asked.work], tokens, card_like(capability), ranks_on_this_node(), logits)
             memo.found[key] = Ladder(settings, len(self._plan.layers), costs, may_rebuild)
         return memo.found[key]
 
@@ -225,7 +236,7 @@ def _refusal(settings: Settings, asked: _Request, needed: float, room: float) ->
         *["raise activation_memory"] * (not is_auto),
         *[f"remove {' and '.join(pinned)}"] * bool(pinned),
         *['set activation_offload to {"device": "auto", "nvme_path": "/a/local/disk"}'] * (not offload.nvme_path),
-        *["pass labels, so that no whole logits are made"] * bool(asked.logits),
+        *["pass labels, so that no whole logits are made"] * bool(asked.logits and asked.work == HeadWork.LOGPROBS),
         "raise size, or train on shorter batches",
     ]
     needed, room = (needed, room) if is_auto else (needed / SIZE_SHARE + 1, round(room / SIZE_SHARE))

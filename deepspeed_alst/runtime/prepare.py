@@ -15,8 +15,9 @@ from deepspeed_alst.batch.loader import wrap_loader
 from deepspeed_alst.config import PINS, ConfigSource, Settings, load_config, read_settings, weight_dtype, zero_stage
 from deepspeed_alst.models.attention import choose_kernels
 from deepspeed_alst.models.families import check_model
-from deepspeed_alst.models.parts import language_model
+from deepspeed_alst.models.parts import HeadKind, find_parts, language_model
 from deepspeed_alst.models.prepared import PreparedModel
+from deepspeed_alst.models.wrapper import Wrapper, outer_weights
 from deepspeed_alst.parallel.collectives import gather_objects, raise_on_all_ranks
 from deepspeed_alst.parallel.groups import local_device, world_group
 from deepspeed_alst.parallel.mpu import Mpu, start_distributed
@@ -42,12 +43,14 @@ def prepare(model: nn.Module, config: ConfigSource) -> Mpu:
         check_model(inner, settings)
         kernels = choose_kernels(settings.attention_backend, attention_name(inner.config.get_text_config()))
         kernels.check_named(local_device())
-        _check_no_outer_weights(model, inner, settings)
         _check_adapters(model, settings)
         _check_offload_folder(settings.activation_offload.nvme_path)
     _check_same_everywhere(settings, config)
     mpu = Mpu(settings, config)
-    mpu.has_prompt = hasattr(model, "prompt_encoder")
+    mpu.has_prompt = any(hasattr(part, "prompt_encoder") for part in model.modules())
+    mpu.predicts_tokens = find_parts(inner).head_kind is HeadKind.LANGUAGE
+    if settings.size > 1 and outer_weights(model, inner):
+        Wrapper(model, inner, settings.size)
     PreparedModel(inner, mpu, PassChecks(model, mpu, uses_fp16(config)), Budget(model, mpu), kernels)
     _show_log()
     _use_expandable_segments()
@@ -94,21 +97,10 @@ def _check_same_everywhere(settings: Settings, config: dict[str, Any]) -> None:
             )
 
 
-def _check_no_outer_weights(model: nn.Module, inner: nn.Module, settings: Settings) -> None:
-    # PEFT's prompt weights come before the model, where each rank gets its own share of their gradient.
-    known = {id(param) for param in inner.parameters()}
-    for name, param in model.named_parameters():
-        if settings.size > 1 and param.requires_grad and id(param) not in known and "prompt_encoder" not in name:
-            raise ValueError(
-                f"The weight {name} lies outside the language model. If it is applied to the model's results, every "
-                f"rank adds its whole gradient: divide that by {settings.size} with a hook. Then pass the language "
-                "model alone to prepare."
-            )
-
-
 def _check_adapters(model: nn.Module, settings: Settings) -> None:
     """Those whose code lies around the language model."""
-    for name, adapter in getattr(model, "peft_config", {}).items():
+    holder = next((part for part in model.modules() if hasattr(part, "peft_config")), model)
+    for name, adapter in getattr(holder, "peft_config", {}).items():
         if settings.size > 1 and getattr(adapter, "orth_reg_weight", None):
             raise ValueError(
                 f"The adapter {name} is an AdaLoRA, whose orthogonality term every rank would add whole. "

@@ -1,5 +1,6 @@
 """Torch's private names."""
 
+import copy
 import functools
 import inspect
 import sys
@@ -81,6 +82,15 @@ def with_weights(module: nn.Module, weights: Mapping[str, Tensor]) -> AbstractCo
     """Inside the block these stand in for the module's own parameters of the same names."""
     # Under ZeRO-3, looking a parameter up by its name would gather it.
     return patch_attribute(module, "_parameters", dict([*module._parameters.items(), *weights.items()]))
+
+
+def frozen_copy(module: nn.Module) -> nn.Module:
+    """It has the module's present weights, hooks and switches, shares their memory, and trains nothing."""
+    twin = copy.copy(module)
+    weights = {name: None if each is None else each.detach() for name, each in module._parameters.items()}
+    children = {name: None if child is None else frozen_copy(child) for name, child in module._modules.items()}
+    vars(twin).update(copy_hooks(module), _parameters=weights, _modules=children)
+    return twin
 
 
 @contextmanager

@@ -61,15 +61,17 @@ def shrink(config: PreTrainedConfig) -> PreTrainedConfig:
     return tiny
 
 
-def build(config: PreTrainedConfig, trust_remote_code: bool = False) -> PreTrainedModel:
+def build(
+    config: PreTrainedConfig, trust_remote_code: bool = False, kind: Any = AutoModelForCausalLM
+) -> PreTrainedModel:
     """A seeded fp32 model with eager attention, and no weight at a value, such as zero, that could hide a fault."""
     options = {"dtype": torch.float32, "attn_implementation": "eager", "trust_remote_code": trust_remote_code}
     with torch.device("meta"):
-        count = AutoModelForCausalLM.from_config(copy.deepcopy(config), **options).num_parameters()
+        count = kind.from_config(copy.deepcopy(config), **options).num_parameters()
     if count > _MOST_PARAMETERS:
         raise ValueError("its config does not shrink to a tiny size")
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(copy.deepcopy(config), **options)
+    model = kind.from_config(copy.deepcopy(config), **options)
     with torch.no_grad():
         for name, param in model.named_parameters():
             if name.endswith("A_log"):  # As initialized, a recurrent state decays within a token, and hides a restart.

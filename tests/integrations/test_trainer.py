@@ -10,10 +10,11 @@ import torch
 import transformers
 import trl
 from accelerate import DistributedType, PartialState
+from accelerate.state import AcceleratorState
 
 import deepspeed_alst
 from tests.commands import DOCUMENTS
-from tests.harness import assert_close, build, fails_everywhere, since, tiny, weights
+from tests.harness import assert_close, build, fails_everywhere, since, tiny, watch_logits, weights
 
 ROWS = [{"input_ids": ids[:24], "labels": ids[:24]} for ids in DOCUMENTS[:14]]
 COMPARED = ("loss", "eval_loss", "eval_rows", "eval_mean_logit", "grad_norm", "learning_rate", "epoch", "step")
@@ -32,6 +33,7 @@ def on_cpu_ranks(function):
         import deepspeed
 
         deepspeed.utils.groups.mpu = None  # as in a new process
+        AcceleratorState._reset_state(reset_partial_state=True)
         backend = mock.patch.object(
             PartialState, "_prepare_backend", lambda *_, **__: ("gloo", DistributedType.MULTI_CPU)
         )
@@ -50,8 +52,12 @@ def collate(rows):
     return {"input_ids": labels.clamp(min=0), "labels": labels, "attention_mask": (labels >= 0).long()}
 
 
+def _metrics(result):
+    return {"rows": len(result.label_ids), "mean_logit": result.predictions[result.label_ids != -100].mean()}
+
+
 @on_cpu_ranks
-def _fit(folder, ours, stage, tokenizer=None, resume=None, evaluate_first=False, **options):
+def _fit(folder, ours, stage, tokenizer=None, resume=None, evaluate_first=False, most_logits=None, **options):
     model = build(tiny())
     config = dict.fromkeys(
         ["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"], "auto"
@@ -75,7 +81,7 @@ def _fit(folder, ours, stage, tokenizer=None, resume=None, evaluate_first=False,
             **options,
         },
     }
-    start = weights(model)
+    start, sizes = weights(model), watch_logits(model)
     if tokenizer:
         rows = datasets.Dataset.from_list(ROWS)
         trainer = (SFTTrainer if ours else trl.SFTTrainer)(
@@ -92,14 +98,12 @@ def _fit(folder, ours, stage, tokenizer=None, resume=None, evaluate_first=False,
             collate,
             ROWS,
             ROWS[:5],
-            compute_metrics=lambda result: {
-                "rows": len(result.label_ids),
-                "mean_logit": result.predictions[result.label_ids != -100].mean(),
-            },
+            compute_metrics=None if options.get("prediction_loss_only") else _metrics,
         )
     if evaluate_first:
         trainer.evaluate()
     trainer.train(resume_from_checkpoint=resume)
+    assert most_logits is None or 0 < max(sizes) <= most_logits
     keys = (*COMPARED, *TRL_METRICS, "num_input_tokens_seen")
     logs = [{key: entry[key] for key in keys if key in entry} for entry in trainer.state.log_history]
     return logs, {name: change.tolist() for name, change in since(start, model).items()}
@@ -124,6 +128,13 @@ def test_trainer_and_its_resume(ranks, tmp_path, stage):
 def test_sft_trainer(ranks, tmp_path, model_folder):
     expected = ranks(2).run(_fit, tmp_path / "plain", False, 2, model_folder)[0]
     assert_same_run(ranks(4).run(_fit, tmp_path / "ours", True, 2, model_folder)[0], expected)
+
+
+@pytest.mark.parametrize("sft", [False, pytest.param(True, marks=pytest.mark.extended)])
+def test_label_smoothing(ranks, tmp_path, model_folder, sft):
+    options = {"tokenizer": model_folder if sft else None, "label_smoothing_factor": 0.2, "prediction_loss_only": True}
+    expected = ranks(2).run(_fit, tmp_path / "plain", False, 2, **options)[0]
+    assert_same_run(ranks(4).run(_fit, tmp_path / "ours", True, 2, most_logits=9, **options)[0], expected)
 
 
 def test_training_after_an_evaluation_names_the_cure(ranks, tmp_path):

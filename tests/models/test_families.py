@@ -219,13 +219,8 @@ def test_layers_that_share_keys_and_values(ranks, family):
     ranks(2).run(matches_oracle, BATCHES[1:], ds_config(activation_checkpointing=False), model)
 
 
-def _with_value_head():
-    deepspeed_alst.prepare(torch.nn.ModuleDict({"lm": build(tiny()), "value": torch.nn.Linear(64, 1)}), ds_config())
-
-
 def test_options_that_would_be_inexact_are_refused(ranks):
     fails_everywhere(ranks(2), "configured with layerdrop", _prepare, tiny("opt", layerdrop=0.1))
-    fails_everywhere(ranks(2), "value.weight lies outside", _with_value_head)
 
 
 def _with_a_fused_loss_forward():

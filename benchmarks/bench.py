@@ -13,8 +13,10 @@ from budgets import budgets
 from hybrid import hybrid
 from launch import peak_bytes, timed_steps
 from plot import draw
+from post_training import post_training
 from tokenizing import tokenizing
 from transformers import LlamaConfig
+from vision import vision
 
 from deepspeed_alst.planner.cards import card_named
 from deepspeed_alst.planner.estimate import Cluster, Estimator
@@ -149,7 +151,19 @@ def estimator_for(case):
 def main():
     parts = {
         part.__name__: part
-        for part in (budgets, speed, hybrid, one_card, memory, planner, attention, balance, tokenizing)
+        for part in (
+            budgets,
+            speed,
+            hybrid,
+            post_training,
+            vision,
+            one_card,
+            memory,
+            planner,
+            attention,
+            balance,
+            tokenizing,
+        )
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts)

@@ -22,13 +22,13 @@ def running(case):
     """Yields a function that gives the case's next result."""
     size, cards = case.get("ranks", 2), max(torch.cuda.device_count(), 1)
     env = {**os.environ, "WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    env["OMP_NUM_THREADS"] = "1"
+    env["OMP_NUM_THREADS"] = str(case.get("threads", 1))
     if "lengths" in case:  # Freed tensors then go back to the system at once, so the resident size is the real one.
         env["MALLOC_MMAP_THRESHOLD_"] = "65536"
     with tempfile.TemporaryFile("w+") as log:
         ranks = [
             subprocess.Popen(
-                [sys.executable, Path(__file__).with_name("measure.py"), json.dumps(case)],
+                [sys.executable, Path(__file__).with_name(case.get("script", "measure.py")), json.dumps(case)],
                 env={**env, "RANK": str(rank), "LOCAL_RANK": str(rank % cards)},
                 stdin=subprocess.PIPE,
                 stdout=log if rank else subprocess.PIPE,

@@ -9,6 +9,7 @@ import os
 import re
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import deepspeed
@@ -16,12 +17,14 @@ import torch
 import torch.distributed as dist
 from one_rank import drop_finished_gradients, exchange_with_itself, join_fake_world
 from peer import best_attention, patch_peer, peer_loss
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 import deepspeed_alst
+from deepspeed_alst.models.families import model_class
 from deepspeed_alst.upstream.deepspeed import skip_inference_op
 
 CUDA = torch.cuda.is_available()
+IMAGE_TOKEN = 0
 TILES = (4096, 16384) if CUDA else (512, 2048)  # the peer's: lean, and large
 
 
@@ -90,27 +93,37 @@ class Contender:
     def _build(self, case):
         torch.manual_seed(0)
         sizes = {**case["shape"], "num_hidden_layers": case["layers"], "max_position_embeddings": 1 << 24}
+        if "tower" in case:
+            sizes = {"text_config": sizes, "vision_config": case["tower"], "image_token_id": IMAGE_TOKEN}
         config = AutoConfig.for_model(case.get("family", "llama"), **sizes)
         attention = "sdpa" if self.kind == "ours" else best_attention()
         with torch.device(deepspeed.get_accelerator().current_device_name()):
             dtype = torch.bfloat16 if CUDA else torch.float32
-            return AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attention).train()
+            return model_class(config).from_config(config, dtype=dtype, attn_implementation=attention).train()
 
 
 def make_batch(case, length):
     device = deepspeed.get_accelerator().current_device_name()
     ids = torch.randint(case["shape"]["vocab_size"], (1, length), generator=torch.Generator().manual_seed(0)).to(device)
+    if "tower" in case:
+        return with_images(ids)
     positions = torch.arange(length, device=device)[None] % (length // case.get("documents", 1))
     return {"input_ids": ids, "labels": ids, "position_ids": positions}
 
 
+def with_images(ids):
+    """Of every 128 tokens, the first 100 are an image of 20 by 20 patches."""
+    marked, count = (torch.arange(ids.shape[1], device=ids.device) % 128 < 100)[None], ids.shape[1] // 128
+    ids, grid = ids.clamp(min=1).masked_fill(marked, IMAGE_TOKEN), torch.tensor([[1, 20, 20]] * count)
+    pixels = torch.randn(400 * count, 3 * 2 * 16 * 16, generator=torch.Generator().manual_seed(0))
+    media = {"pixel_values": pixels.to(ids.device), "image_grid_thw": grid.to(ids.device)}
+    return {"input_ids": ids, "labels": ids.masked_fill(marked, -100), "mm_token_type_ids": marked.long(), **media}
+
+
 def seconds(case, contender):
-    """Waits for a line on rank 0's input before each step, so that `bench.py` can interleave the contenders."""
     batch = make_batch(case, case["length"])
     for step in itertools.count():
-        go = [bool(sys.stdin.readline()) if dist.get_rank() == 0 else None]
-        dist.broadcast_object_list(go)
-        if not go[0]:
+        if not go_on():
             return
         (took, loss), peak = with_peak(contender, batch)
         if not step and contender.is_peer:
@@ -124,8 +137,22 @@ def peaks(case, contender):
     report({"peaks": [with_peak(contender, make_batch(case, length))[1] for length in case["lengths"]]})
 
 
+def go_on():
+    """Waits for a line on rank 0's input, so that `bench.py` can interleave the contenders."""
+    go = [bool(sys.stdin.readline()) if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(go)
+    return go[0]
+
+
 def with_peak(contender, batch):
-    """A step's results, and the most that it adds to what is held between steps, on the worst rank."""
+    with peak_meter() as peak:
+        results = contender.step(batch)
+    return results, peak[0]
+
+
+@contextmanager
+def peak_meter():
+    """Its list gets the most that the block adds to what is held before it, on the worst rank."""
     gc.collect()
     if CUDA:
         torch.cuda.reset_peak_memory_stats()
@@ -133,9 +160,10 @@ def with_peak(contender, batch):
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = torch.cuda.memory_allocated() if CUDA else _status("VmRSS")
-    results, everyone = contender.step(batch), [0] * dist.get_world_size()
+    peak, everyone = [], [0] * dist.get_world_size()
+    yield peak
     dist.all_gather_object(everyone, (torch.cuda.max_memory_allocated() if CUDA else _status("VmHWM")) - before)
-    return results, max(everyone)
+    peak.append(max(everyone))
 
 
 def report(result):
@@ -147,9 +175,8 @@ def _status(field):
     return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
-if __name__ == "__main__":
-    case = json.loads(sys.argv[1])
-    torch.set_num_threads(1)
+def join_ranks(case):
+    torch.set_num_threads(case.get("threads", 1))
     deepspeed.get_accelerator().set_device(int(os.environ["LOCAL_RANK"]))
     if "one_rank_of" in case:
         join_fake_world(case["one_rank_of"])
@@ -158,4 +185,9 @@ if __name__ == "__main__":
         skip_inference_op()
         shared_card = CUDA and torch.cuda.device_count() < int(os.environ["WORLD_SIZE"])
         deepspeed.init_distributed("gloo" if shared_card else None, verbose=False)
+
+
+if __name__ == "__main__":
+    case = json.loads(sys.argv[1])
+    join_ranks(case)
     (peaks if "lengths" in case else seconds)(case, Contender(case))

@@ -49,6 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--gpu", help="A100, H100, H200 or B200, for its memory and its rates")
     plan.add_argument("--gpu-memory", type=_size, help="such as 80GB (default: that of --gpu)")
     plan.add_argument("--length", type=at_least(2), help="tokens in a row (default: the most that fit)")
+    plan.add_argument("--image-patches", type=at_least(1), help="plan for rows full of images of so many patches")
     add_lora_flags(plan)
     plan.add_argument("--gpus-per-node", type=at_least(1), default=8, help="(default: 8)")
     plan.add_argument("--host-memory", type=_size, default=math.inf, help="of a node (default: no limit)")
@@ -98,24 +99,30 @@ def _plan(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
                 )
             cluster = replace(cluster, gpu_memory=args.gpu_memory or card.memory, card=card, capability=card.capability)
         model = AutoConfig.from_pretrained(args.model, trust_remote_code=False)
-        answer = plan(Estimator(model, cluster, Lora.from_flags(args)), load_config(args.config), args.length)
+        answer = plan(
+            Estimator(model, cluster, Lora.from_flags(args), args.image_patches), load_config(args.config), args.length
+        )
     print(json.dumps(answer, indent=2) if args.json else describe(answer, cluster))
     return 0
 
 
 def _verify(args: argparse.Namespace) -> int:
-    from transformers import AutoConfig
+    from transformers import AutoConfig, AutoModelForImageTextToText
 
-    from deepspeed_alst.models.families import EXACT
+    from deepspeed_alst.models.families import EXACT, model_class
     from deepspeed_alst.verifier.ranks import Ranks
-    from deepspeed_alst.verifier.verify import verify
+    from deepspeed_alst.verifier.verify import verify, verify_media
 
     config = AutoConfig.from_pretrained(args.model, trust_remote_code=args.trust_remote_code)
     with contextlib.closing(Ranks(2)) as ranks:
         verdict, error, mixers = verify(ranks, config, args.trust_remote_code)
+        has_tower = verdict == EXACT and model_class(config) is AutoModelForImageTextToText
+        media = verify_media(ranks, config, args.trust_remote_code) if has_tower else {}
     measured = "" if math.isnan(error) else f" The largest relative error is {error:.1e}."
     measured += f" Its recurrent and convolution layers are {mixers}." * bool(mixers)
     print(f"{args.model}: {verdict if verdict == EXACT else f'refused: {verdict}'}.{measured}")
+    for modality, (text, *_) in media.items():
+        print(f"With {modality}s: {text if text.startswith(EXACT) else f'refused: {text}'}.")
     return int(verdict != EXACT)
 
 

@@ -59,10 +59,43 @@ class Visit(NamedTuple):
     attentions: set[int]
 
 
+class TowerPlan(NamedTuple):
+    """A vision tower runs on at most `patches` at a time, or one item. Backward reruns it unless it `keeps_graph`."""
+
+    patches: int = 8192
+    keeps_graph: bool = False
+    recomputes_layers: bool = False  # in that rerun
+
+
+class TowerNeed(NamedTuple):
+    """Bytes on one rank. `features` last through the pass, and so does the `graph` if it is kept.
+
+    While it runs, the tower takes `fixed` bytes and some for each patch. The `largest` item has so many patches.
+    """
+
+    features: int = 0
+    graph: int = 0
+    fixed: int = 0
+    per_patch: int = 0
+    per_patch_recomputing: int = 0
+    largest: int = 0
+
+    @property
+    def least(self) -> int:
+        return self.fixed + self.largest * min(self.per_patch, self.per_patch_recomputing)
+
+    def plan(self, room: float, keeps_graph: bool) -> TowerPlan:
+        """The fastest whose work fits in `room`."""
+        recomputes = not keeps_graph and self.fixed + self.largest * self.per_patch > room
+        patches = (room - self.fixed) // max(self.per_patch_recomputing if recomputes else self.per_patch, 1)
+        return TowerPlan(int(min(max(patches, 1), TowerPlan().patches)), keeps_graph, recomputes)
+
+
 @dataclass(frozen=True)
 class Plan:
     layers: tuple[Keep, ...]
     tiling: Tiling
+    tower: TowerPlan = TowerPlan()  # noqa: RUF009
 
     @classmethod
     def configured(cls, settings: Settings, count: int) -> "Plan":

@@ -12,6 +12,7 @@ from deepspeed_alst.kernels.base import Block
 from deepspeed_alst.parallel.indices import as_slice, overlap, with_origins
 
 Cut = Callable[[range], list[range]]
+_Pair = tuple[range, range, bool]  # queries, keys, and whether the block is causal
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,12 @@ def plan_rows(
     window: int | None,
     cut_queries: Cut,
     cut_keys: Cut,
+    two_way: Sequence[range] = (),
 ) -> list[Row]:
-    """Spans lie in the sequence; slices index them laid end to end. A row's causal block, if it has one, is first."""
+    """Spans lie in the sequence; slices index them laid end to end. A row's causal block, if it has one, is first.
+
+    In each of the `two_way` runs, which are in order, tokens also see all later ones.
+    """
     reach = window or boundaries[-1]
     rows = []
     for span, origin in with_origins(query_spans):
@@ -44,20 +49,39 @@ def plan_rows(
             document = range(boundaries[index], boundaries[index + 1])
             for queries in cut_queries(overlap(document, span)):
                 earlier = range(max(document.start, queries.start - reach + 1), queries.start)
+                first = bisect.bisect_right(two_way, queries.start, key=lambda run: run.stop)
+                runs = two_way[first : bisect.bisect_left(two_way, queries.stop, key=lambda run: run.start)]
                 blocks = []
                 for key_span, key_origin in sorted(with_origins(key_spans), key=lambda pair: pair[0] != span):
-                    found = [(queries, queries)] if key_span == span else []
+                    found = _diagonal(queries, runs, reach) if key_span == span else []
                     for keys in cut_keys(overlap(earlier, key_span)):
-                        # Queries that see all these keys, then those whose window ends among them.
-                        found.append((overlap(queries, range(keys.start + reach)), keys))
-                        found.append((overlap(queries, range(keys.start + reach, keys.stop + reach - 1)), keys))
-                    for part, keys in found:
-                        if part:
+                        found += _before(queries, keys, reach)
+                    for keys in cut_keys(overlap(range(queries.stop, runs[-1].stop), key_span)) if runs else ():
+                        found.append((overlap(queries, runs[-1]), keys, False))
+                    for part, keys, causal in found:
+                        if part and keys:
                             left = reach - 1 - (part.stop - keys.stop) if part.stop - keys.start > reach else None
-                            blocks.append(Block(as_slice(part, origin), as_slice(keys, key_origin), part == keys, left))
+                            blocks.append(Block(as_slice(part, origin), as_slice(keys, key_origin), causal, left))
                 if blocks:
                     rows.append(Row(as_slice(queries, origin), blocks))
     return rows
+
+
+def _before(queries: range, keys: range, reach: int) -> list[_Pair]:
+    """Queries that see all these earlier keys, then those whose window ends among them."""
+    parts = range(keys.start + reach), range(keys.start + reach, keys.stop + reach - 1)
+    return [(overlap(queries, part), keys, False) for part in parts]
+
+
+def _diagonal(queries: range, runs: Sequence[range], reach: int) -> list[_Pair]:
+    """The queries against their own keys. Only this square is cut at the runs, so the other blocks stay large."""
+    inside = [overlap(run, queries) for run in runs]
+    edges = [queries.start, *(edge for run in inside for edge in (run.start, run.stop)), queries.stop]
+    found = []
+    for at, part in enumerate(itertools.starmap(range, itertools.pairwise(edges))):
+        found.append((part, part, at % 2 == 0))
+        found += _before(part, range(max(queries.start, part.start - reach + 1), part.start), reach)
+    return found
 
 
 def merge_documents(rows: list[Row], limit: int, may_join: Callable[[Block], bool]) -> list[Row]:

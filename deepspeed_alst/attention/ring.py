@@ -23,7 +23,7 @@ from deepspeed_alst.parallel.groups import Group
 class Ring:
     """`steps[s]` lists the work against the keys of the rank `s` places before this one.
 
-    In step 0 each row begins with its causal block, which covers all its queries and so starts their sums.
+    In step 0 a row's first block starts its queries' sums, if it covers them all.
     """
 
     group: Group
@@ -36,7 +36,9 @@ class Ring:
         sums = out if self.group.size == 1 else sums_like(out)
         for step, (rows, softmax, keys, values) in enumerate(self._visits(k, v)):
             for row in rows:
-                total = sums[:, row.queries] if step else None
+                total = sums[:, row.queries] if step else _empty_sums(sums, row)
+                if not step and total is not None:
+                    lse[:, row.queries] = -torch.inf
                 for block in row.blocks:
                     part, part_lse = self.kernels.for_block(block).forward(
                         q[:, block.queries], keys[:, block.keys], values[:, block.keys], block, softmax
@@ -65,7 +67,7 @@ class Ring:
         sums = q if self.group.size == 1 else sums_like(q)
         for step, (rows, softmax, keys, values) in enumerate(self._visits(k, v)):
             for row in rows:
-                total = sums[:, row.queries] if step else None
+                total = sums[:, row.queries] if step else _empty_sums(sums, row)
                 row_grad = token_major(grad[:, row.queries])
                 out = _stand_in_output(row_grad, delta[:, row.queries])
                 for block in row.blocks:
@@ -124,6 +126,10 @@ def sums_like(part: Tensor) -> Tensor:
     """Uninitialized room for sums of tensors like `part`."""
     heads, tokens, dim = part.shape
     return empty_token_major(part, heads, tokens, dim, accumulation_dtype(part.dtype))
+
+
+def _empty_sums(whole: Tensor, row: Row) -> Tensor | None:
+    return None if row.blocks[0].queries == row.queries else sums_like(whole[:, row.queries]).zero_()
 
 
 def _merge(total: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor) -> None:

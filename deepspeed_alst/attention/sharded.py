@@ -30,6 +30,13 @@ class MaskSpec:
     chunk: int | None = None
 
 
+class TwoWay(NamedTuple):
+    """Runs of tokens that also see their later ones: in layers with a window if `layers` has True, and so for False."""
+
+    runs: Sequence[range] = ()
+    layers: frozenset[bool] = frozenset()
+
+
 class AttentionCall(NamedTuple):
     """One call of attention on some of this rank's tokens. Tensors are `[heads, tokens, dim]`, sinks `[heads]`."""
 
@@ -54,6 +61,7 @@ class ShardedSequence:
         self, topology: Topology, boundaries: Sequence[int], kernels: KernelChoice, head_chunks: int | None = None
     ) -> None:
         self.topology, self.boundaries, self.kernels, self.head_chunks = topology, boundaries, kernels, head_chunks
+        self.two_way = TwoWay()  # may be set before the first plan
         self.shard_length = boundaries[-1] // topology.sequence.size
         self._plans: dict[tuple[MaskSpec, Kernels], list[list[Row]]] = {}
         self._shares: dict[HeadSplit, tuple[HeadShares, HeadShares]] = {}
@@ -88,7 +96,8 @@ class ShardedSequence:
         # Hardly a block of a narrow window is unmasked, so there is nothing to gain from sides of a power of two.
         cut = pieces if mask.window and mask.window < width else kernels.cut
         cuts = (lambda span: cut(span, height)), (lambda span: cut(span, width))
-        steps = [plan_rows(boundaries, spans[0], keys, mask.window, *cuts) for keys in spans]
+        runs = self.two_way.runs if (mask.window is not None) in self.two_way.layers else ()
+        steps = [plan_rows(boundaries, spans[0], keys, mask.window, *cuts, runs) for keys in spans]
         if general.varlen:
             steps[0] = merge_documents(steps[0], width, lambda block: kernels.for_block(block) is general)
         caches: dict[Any, dict] = {}

@@ -1,5 +1,6 @@
 """The documents of a whole batch, and the target of each position. All on the CPU."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 
 IGNORE = -100
 BOUNDARY_KEYS = ("seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+MEDIA = re.compile("pixel|image|video|audio|input_features|input_values|encoder_hidden|cross_attention")
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,9 @@ def find_documents(batch: Mapping[str, Any]) -> Documents:
             raise ValueError(f"cu_seq_lens_q must rise from 0 to the batch's {real.numel()} tokens.")
         marked.view(-1)[edges[edges < real.numel()]] = True
     positions = batch.get("position_ids")
+    if isinstance(positions, Tensor) and positions.dim() == 3:
+        # Rotary axes do not rise inside an image. Of four, transformers takes the first for plain positions.
+        positions = positions[0] if len(positions) == 4 else None
     if positions is None:
         column = torch.arange(length).expand(rows, -1)
         positions = column - (column * ((starts | marked) & real)).cummax(1).values

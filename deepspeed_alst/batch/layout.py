@@ -31,6 +31,20 @@ class Layout:
         ring, ulysses = self.topology.ring, self.topology.ulysses
         return span_indices(zigzag_spans(self.length, ring.size, ring.rank)).chunk(ulysses.size)[ulysses.rank]
 
+    def owners(self, slots: Tensor) -> Tensor:
+        """The rank in the group that has each of these real slots."""
+        ring, places = self.topology.ring.size, torch.searchsorted(self.real_slots(), slots)
+        by_rank = torch.cat([span_indices(zigzag_spans(self.length, ring, rank)) for rank in range(ring)])
+        return by_rank.argsort()[places] // self.shard_length
+
+    def runs(self, marked: Tensor) -> list[range]:
+        """The places in the sequence of each run of `marked` tokens, `[batch, seq]`, within a document."""
+        marked = marked[self.real]
+        joins = torch.nn.functional.pad(marked[1:] & marked[:-1], (1, 1))
+        joins[[edge for edge in self.boundaries if edge <= self.count]] = False
+        starts, stops = ((marked & ~part).nonzero().flatten() for part in (joins[:-1], joins[1:]))
+        return list(map(range, starts.tolist(), (stops + 1).tolist()))
+
     def indices_in_documents(self) -> Tensor:
         """`[1, shard]`: how many tokens of its document come before each of this rank's."""
         owned, boundaries = self.owned(), torch.tensor(self.boundaries)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 
-from deepspeed_alst.batch.documents import BOUNDARY_KEYS, IGNORE, find_documents
+from deepspeed_alst.batch.documents import BOUNDARY_KEYS, IGNORE, MEDIA, find_documents
 from deepspeed_alst.batch.fingerprint import fingerprint
 from deepspeed_alst.parallel.collectives import gather_ints, gather_objects, gather_or_raise, raise_on_all_ranks
 from deepspeed_alst.parallel.groups import Group
@@ -140,10 +140,14 @@ def _filler(batch: Any) -> dict[str, Any]:
     if batch is None:
         batch = dict.fromkeys(("input_ids", "labels"), torch.zeros(1, 2, dtype=torch.long))
     filler = {
-        key: value[:, :2].clone() if isinstance(value, Tensor) and value.dim() > 1 else value
+        key: (value[..., :2] if key == "position_ids" else value[:, :2]).clone()
+        if isinstance(value, Tensor) and value.dim() > 1
+        else value
         for key, value in batch.items()
-        if key not in (*BOUNDARY_KEYS, "attention_mask")
+        if key not in (*BOUNDARY_KEYS, "attention_mask") and not MEDIA.search(key)
     }
+    if any(map(MEDIA.search, batch)) and "input_ids" in filler:
+        filler["input_ids"].zero_()  # They may be placeholders.
     for key in _LABEL_KEYS:
         if filler.get(key) is not None:
             filler[key].fill_(IGNORE)

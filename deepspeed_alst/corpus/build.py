@@ -62,6 +62,7 @@ class Batch:
     lengths: list[int]
     findings: Findings = field(default_factory=Findings)
     size: int = 0  # of the records
+    images: list[tuple[int, int, bytes]] = field(default_factory=list)  # where each starts and stops, and its file
 
 
 def encode_all(records: Iterable[Record], encoder: Encoder, max_length: int) -> Iterator[Batch]:
@@ -99,11 +100,13 @@ class _Work(Dataset[Batch]):
 
     def __getitem__(self, records: Any) -> Batch:
         documents, lengths, findings = [np.empty((0, 2), np.int32)], [], Findings()
-        for place, value, _ in records:
+        images, count = list[tuple[int, int, bytes]](), 0
+        for place, value, _, folder in records:
             try:
                 if isinstance(value, ValueError):
                     raise value
-                encoded = self._fitted(self._encoder.encode(value))
+                encoded = self._fitted(self._encoder.encode(value, folder))
+                images += self._placed(encoded, count)
             except ValueError as error:
                 findings.add(Findings(bad_rows=1, faults=[f"{place}: {error}."]))
                 continue
@@ -111,9 +114,22 @@ class _Work(Dataset[Batch]):
                 findings.note(text, place)
             findings.stops |= encoded.stops
             documents += encoded.documents
+            count += sum(map(len, encoded.documents))
             continues = isinstance(value, Text) and not value.is_first
             lengths += [~len(each) if continues else len(each) for each in encoded.documents]
-        return Batch(np.concatenate(documents), lengths, findings, sum(record.size for record in records))
+        return Batch(np.concatenate(documents), lengths, findings, sum(record.size for record in records), images)
+
+    def _placed(self, encoded: Encoded, count: int) -> list[tuple[int, int, bytes]]:
+        """Its images, when `count` tokens come before it."""
+        found, reader = [], self._encoder.images
+        for document in encoded.documents:
+            spans = reader.spans(document[:, 0], encoded.images) if reader and encoded.images else []
+            for (start, stop), image in zip(spans, encoded.images, strict=False):
+                if stop - start + 2 > self._max_length:
+                    raise ValueError(f"an image takes {stop - start:,} tokens, and is never split. Raise --max-length")
+                found.append((count + start, count + stop, image.data))
+            count += len(document)
+        return found
 
     def _fitted(self, encoded: Encoded) -> Encoded:
         policy, longest = self._encoder.options.long_chats, max(map(len, encoded.documents), default=0)

@@ -4,23 +4,25 @@ import argparse
 import functools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from datetime import date
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from transformers import AutoTokenizer
+from transformers import AutoModelForImageTextToText, AutoTokenizer
 
 from deepspeed_alst.batch.documents import IGNORE
 from deepspeed_alst.corpus.chats import passages
 from deepspeed_alst.corpus.examples import FIELDS, Chat, Completion, Text, Tokenized, read_example
 from deepspeed_alst.corpus.files import open_text
+from deepspeed_alst.corpus.images import Image, Images
 from deepspeed_alst.corpus.limits import NOT_UTF8, is_utf8, parse_json
 from deepspeed_alst.corpus.replies import Replies
 from deepspeed_alst.corpus.template import ChatTemplate, map_strings
 from deepspeed_alst.corpus.tokens import BREAK, Tokens
+from deepspeed_alst.models.families import model_class
 from deepspeed_alst.models.loading import load_model_config, source_file
 
 _SPELLED_SPECIAL = "Texts that spell a special token, which stays text (--parse-special-tokens makes it that token)"
@@ -50,10 +52,14 @@ class Encoded:
     has_prompts: bool = False
     notes: list[str] = field(default_factory=list)
     stops: set[int] = field(default_factory=set)  # that end answers, but would not end generation
+    images: Sequence[Image] = ()  # Each document has the first so many.
 
 
 class Encoder:
-    """Data that is already ids needs no tokenizer. `today` is the date that chat templates print."""
+    """Data that is already ids needs no tokenizer. `today` is the date that chat templates print.
+
+    `image_token` is the model's placeholder, if it takes images.
+    """
 
     def __init__(
         self,
@@ -62,6 +68,7 @@ class Encoder:
         options: DataOptions | None = None,
         trust_remote_code: bool = False,
         today: date | None = None,
+        image_token: int | None = None,
     ) -> None:
         self.model, self.vocabulary, self.options = model, vocabulary, options or DataOptions()
         self.today, self._no_tokenizer = today or date.today(), ""
@@ -72,16 +79,21 @@ class Encoder:
         # A folder without tokenizer files may load as a tokenizer that knows only special tokens.
         if self.tokenizer is not None and len(self.tokenizer) <= len(self.tokenizer.all_special_ids) + 1:
             self.tokenizer = None
+        self.images = None if image_token is None else Images(model, image_token, trust_remote_code)
+        if self.tokenizer is not None and self.images and getattr(self.images.processor, "chat_template", None):
+            self.tokenizer.chat_template = self.images.processor.chat_template
         if self.options.chat_template:
             self._require_tokenizer()
             self.tokenizer.chat_template = _load_template(self.options.chat_template)
         self._replies = functools.lru_cache(16)(self._make_replies)
 
     @classmethod
-    def from_flags(cls, args: argparse.Namespace, today: date | None = None) -> "Encoder":
+    def from_flags(cls, args: argparse.Namespace, today: date | None = None, sees: bool = True) -> "Encoder":
         options = DataOptions(**{each.name: getattr(args, each.name) for each in fields(DataOptions)})
         config = load_model_config(args.model, args.trust_remote_code)
-        return cls(args.model, config.get_text_config().vocab_size, options, args.trust_remote_code, today)
+        has_tower = sees and model_class(config) is AutoModelForImageTextToText
+        image_token = getattr(config, "image_token_id", None) if has_tower else None
+        return cls(args.model, config.get_text_config().vocab_size, options, args.trust_remote_code, today, image_token)
 
     @functools.cached_property
     def tokens(self) -> Tokens:
@@ -92,10 +104,10 @@ class Encoder:
         """What the tokens depend on, besides the data."""
         tokenizer = self.tokenizer
         details = tokenizer and (len(tokenizer), tokenizer.chat_template, tokenizer.eos_token, _stop_tokens(self.model))
-        return self.model, self.vocabulary, self.options, details
+        return self.model, self.vocabulary, self.options, details, *["with images"] * bool(self.images)
 
-    def encode(self, value: Any) -> Encoded:
-        """`value` is JSON in bytes, a row, or `Text`. A bad one raises `ValueError`."""
+    def encode(self, value: Any, folder: Path = Path()) -> Encoded:
+        """`value` is JSON in bytes, a row, or `Text`, with paths from `folder`. A bad one raises `ValueError`."""
         notes: list[str] = []
         if isinstance(value, bytes):
             value = _parsed(value.decode(errors="surrogatepass"))
@@ -105,16 +117,19 @@ class Encoder:
             if _JSON_OBJECT.match(value.text):
                 notes.append("Files that look like JSON, and are trained on as plain text (name rows .jsonl)")
         example = (
-            value if isinstance(value, Text) else read_example(value, self.options.columns, self.vocabulary, notes)
+            value
+            if isinstance(value, Text)
+            else read_example(value, self.options.columns, self.vocabulary, notes, bool(self.images))
         )
         if isinstance(example, Tokenized):
             return Encoded(example.documents, notes=notes)
         if isinstance(example, Chat):
-            encoded = self._chat(example, notes)
+            encoded = self._chat(example, notes, folder)
         else:
             encoded = Encoded([self._text(example, notes)], isinstance(example, Completion), notes)
         for document in encoded.documents:
-            if (largest := document.max(initial=0)) >= self.vocabulary:
+            tokens = document[document != self.images.placeholder] if self.images and encoded.images else document
+            if (largest := tokens.max(initial=0)) >= self.vocabulary:
                 raise ValueError(f"{largest} is not a token id of this model, whose vocabulary has {self.vocabulary}")
         return encoded
 
@@ -141,7 +156,7 @@ class Encoder:
         marks = list(self.tokens.added.finditer(end))
         return bool(marks) and marks[-1].end() == len(end) and self.tokens.added_ids[marks[-1][0]] in self.tokens.stops
 
-    def _chat(self, chat: Chat, notes: list[str]) -> Encoded:
+    def _chat(self, chat: Chat, notes: list[str], folder: Path) -> Encoded:
         tokens = self.tokens
         if not self.tokenizer.chat_template:
             raise ValueError(f"{self.model} has no chat template. Give one with --chat-template, or use text rows")
@@ -158,8 +173,14 @@ class Encoder:
                 for each in chat.messages
             ]
             chat = replace(chat, messages=messages, tools=map_strings(chat.tools, self._as_text))
-        encoded = Encoded([], True, notes)
+        encoded = Encoded(
+            [], True, notes, images=[self.images.read(each, folder) for each in chat.images if self.images]
+        )
+        answers = 0
         for passage in passages(chat, replies):
+            answers += len(passage.replies)
+            if self.images and encoded.images:
+                passage = self.images.expanded(passage, chat.messages[: chat.trained[answers - 1]], encoded.images)
             encoded.documents += tokens.documents(passage)
             encoded.stops |= {reply.stop for _, reply in passage.replies} - tokens.stops
         for stop in self.tokenizer.convert_ids_to_tokens(sorted(encoded.stops)):

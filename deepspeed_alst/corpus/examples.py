@@ -2,13 +2,14 @@
 
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from deepspeed_alst.batch.documents import IGNORE
+from deepspeed_alst.corpus.images import take_sources
 from deepspeed_alst.corpus.limits import parse_json
 from deepspeed_alst.corpus.messages import KNOWN_ROLES, REASONING, Message, pop_is_trained, read_message
 
@@ -25,7 +26,7 @@ _LABEL_MASKS = ("completion_mask", "assistant_masks", "loss_mask", "label_mask")
 FIELDS = (
     *(name for layout in _LAYOUTS for name in layout),
     *("labels", "attention_mask", *_LABEL_MASKS, "position_ids", "seq_lengths"),
-    *("input", "history", "system", "tools", "chat_template_kwargs"),
+    *("input", "history", "system", "tools", "chat_template_kwargs", "images", "image"),
 )
 # Fields that, unlike an id or a source, would be part of a prompt or an answer.
 _CONTENT = re.compile(r"system(_\w+)?|context|input|history|tools|functions|reasoning|chosen|(image|video|audio)s?")
@@ -59,12 +60,16 @@ class Chat:
     trained: list[int]  # indices of the answers to train on
     tools: list[Any] | None
     template_kwargs: dict[str, Any]
+    images: Sequence[Any] = ()  # where each is
 
 
 def read_example(
-    row: Any, columns: Mapping[str, str], vocabulary: int, notes: list[str]
+    row: Any, columns: Mapping[str, str], vocabulary: int, notes: list[str], sees: bool = False
 ) -> Tokenized | Text | Completion | Chat:
-    """`columns` maps fields to the row's own names for them. What a user should know is added to `notes`."""
+    """`columns` maps fields to the row's own names for them. What a user should know is added to `notes`.
+
+    A column of images is read only for a model that `sees`.
+    """
     given = {key: value for key, value in row.items() if value is not None} if isinstance(row, dict) else {}
     fields = {key: value for key, value in given.items() if key not in columns.values() and key not in columns}
     fields |= {key: given[each] for key, name in columns.items() for each in (name.lower(), name) if each in given}
@@ -72,25 +77,28 @@ def read_example(
     layouts = [layout[0] for layout in wanted if all(key in fields for key in layout)]
     for key in columns.keys() - fields.keys() if layouts else ():
         notes.append(f"Rows without `{columns[key]}`, which --columns names")
+    images = _images(fields.pop("images", None) or fields.pop("image", None)) if sees else None
+    if images and layouts and layouts[0] in ("input_ids", "text"):
+        raise ValueError(f"a row with {layouts[0]} has images, which only chats can place. Give it as messages")
     match layouts[0] if layouts else None:
         case "input_ids":
             return _tokenized(fields, vocabulary, notes)
         case "messages" | "conversations":
-            return _chat(_list(fields, layouts[0]), 0, fields, notes)
-        case "prompt" if _is_text(fields["prompt"]) and isinstance(fields["completion"], str):
+            return _chat(_list(fields, layouts[0]), 0, fields, notes, images)
+        case "prompt" if _is_text(fields["prompt"]) and isinstance(fields["completion"], str) and not images:
             _check_answers([fields["completion"]], fields, notes)
             _note_unread(fields, (), notes)
             return Completion(fields["prompt"], fields["completion"])
         case "prompt":
             prompt, completion = _turns(fields, "prompt", "user"), _turns(fields, "completion", "assistant")
-            return _chat(prompt + completion, len(prompt), fields, notes)
+            return _chat(prompt + completion, len(prompt), fields, notes, images)
         case "text" if isinstance(fields["text"], str):
             if len(layouts) > 1:
                 key = layouts[1]
                 notes.append(f"Rows trained on all of `text`, though they have `{key}` (--columns {key}={key} uses it)")
             return Text(fields["text"])
         case "instruction":
-            return _chat(_alpaca(fields), 0, fields, notes, ("input", "history"))
+            return _chat(_alpaca(fields), 0, fields, notes, images, ("input", "history"))
     found = ", ".join(f"{key} ({type(value).__name__})" for key, value in given.items()) or type(row).__name__
     if columns:
         needed = " or ".join(" and ".join(columns.get(key, key) for key in layout) for layout in wanted)
@@ -99,6 +107,12 @@ def read_example(
         "a row must be an object with text, input_ids, messages, conversations, prompt and completion, or instruction "
         f"and output; found {found}. Give other names with --columns, as in --columns text=body"
     )
+
+
+def _images(column: Any) -> list[Any]:
+    is_json = isinstance(column, str) and column.lstrip().startswith("[")
+    column = _list({"images": column}, "images") if is_json else column
+    return column if isinstance(column, list) else [column] if column else []
 
 
 def _note_unread(fields: Mapping[str, Any], read: Collection[str], notes: list[str]) -> None:
@@ -157,7 +171,12 @@ def _alpaca(fields: Mapping[str, Any]) -> list[Any]:
 
 
 def _chat(
-    turns: list[Any], first_trained: int, fields: Mapping[str, Any], notes: list[str], read: Collection[str] = ()
+    turns: list[Any],
+    first_trained: int,
+    fields: Mapping[str, Any],
+    notes: list[str],
+    images: list[Any] | None,
+    read: Collection[str] = (),
 ) -> Chat:
     """`read` are the optional fields that `turns` hold."""
     messages = list(map(read_message, turns))
@@ -169,6 +188,7 @@ def _chat(
         answers, trained = [at + 1 for at in answers], [at + 1 for at in trained]
     if not any(answers):
         raise ValueError("there is no assistant turn after a prompt to train on")
+    sources = take_sources(messages, images)
     if trained and trained[0] == 0:
         notes.append("Chats that open with an assistant turn, which has no prompt and is not trained on")
         del trained[0]
@@ -182,7 +202,7 @@ def _chat(
     if not isinstance(kwargs, dict):
         raise ValueError("chat_template_kwargs must be an object")
     tools = [_tool(tool) for tool in _list(fields, "tools")]
-    return Chat(messages, trained, tools or None, kwargs)
+    return Chat(messages, trained, tools or None, kwargs, sources)
 
 
 def _tool(tool: Any) -> dict[str, Any]:

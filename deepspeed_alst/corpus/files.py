@@ -31,6 +31,7 @@ class Record(NamedTuple):
     place: str
     value: Any
     size: int = 0
+    folder: Path = Path()  # where the paths in it start
 
 
 def file_type(path: Path) -> str:

@@ -8,6 +8,9 @@ from deepspeed_alst.corpus.limits import parse_json
 # `role` and maybe `content` as a string, `reasoning_content`, `tool_calls` with objects for arguments, and other keys.
 Message = dict[str, Any]
 REASONING = "reasoning_content"
+IMAGE = "\udbfc"  # stands in a content for an image. No row may hold a lone surrogate.
+SOURCES = f"{IMAGE}sources"  # the key under which a message lists those images, with None for one in the row's column
+_IMAGE_KEYS = ("image", "image_url", "path", "url")
 _ROLES = {
     **dict.fromkeys(("human", "prompter"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "ai", "bot", "model", "function_call"), "assistant"),
@@ -37,7 +40,8 @@ def read_message(given: Any) -> Message:
         message["tool_calls"] = list(map(_tool_call, calls if isinstance(calls, list) else [calls]))
     reasoning = [message.pop(key) for key in (REASONING, "reasoning", "thinking") if key in message]
     if isinstance(message.get("content"), list | dict):
-        message["content"], thought = _content(message["content"], message["role"])
+        message["content"], thought, sources = _content(message["content"], message["role"])
+        message |= {SOURCES: sources} if sources else {}
         reasoning.append(thought)
     if not all(isinstance(text, str) for text in (message.get("content", ""), *reasoning)):
         raise ValueError("a message's content and reasoning must be strings")
@@ -57,23 +61,28 @@ def pop_is_trained(message: Message) -> bool:
     return all(value != _SWITCHES[key] for key, value in switches.items())
 
 
-def _content(content: Any, role: str) -> tuple[str, str]:
-    """The text and the reasoning among a list of parts. A tool's other results become JSON."""
+def _content(content: Any, role: str) -> tuple[str, str, list[Any]]:
+    """The text, the reasoning and the images among a list of parts. A tool's other results become JSON."""
     parts = [{"type": "text", "text": part} if isinstance(part, str) else part for part in content]
     kinds = [part.get("type") if isinstance(part, dict) else None for part in parts]
     if role == "tool" and (
         isinstance(content, dict) or not all(isinstance(part, dict) for part in content) or not all(kinds)
     ):
-        return json.dumps(content, ensure_ascii=False), ""
+        return json.dumps(content, ensure_ascii=False), "", []
     if isinstance(content, dict):
         raise ValueError("a message's content must be a string or a list of parts")
     texts: dict[str, list[str]] = {"text": [], "thinking": []}
+    sources = []
     for part, kind in zip(parts, kinds, strict=True):
+        if kind in ("image", "image_url", "input_image"):
+            texts["text"].append(IMAGE)
+            sources.append(next((part[key] for key in _IMAGE_KEYS if part.get(key) is not None), None))
+            continue
         key = "text" if kind in ("input_text", "output_text") else kind
         if key not in ("text", "thinking") or not isinstance(part.get(key), str):
-            raise ValueError(f"a message has a part of the type {kind}, and only text is trained on. Remove it")
+            raise ValueError(f"a message has a part of the type {kind}, and only text and images are read. Remove it")
         texts[key].append(part[key])
-    return "".join(texts["text"]), "".join(texts["thinking"])
+    return "".join(texts["text"]), "".join(texts["thinking"]), sources
 
 
 def _tool_call(call: Any) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from deepspeed_alst.atomic import publish, writing
 from deepspeed_alst.batch.documents import IGNORE
 from deepspeed_alst.corpus.build import Batch, Findings, encode_all
 from deepspeed_alst.corpus.encode import Encoder
+from deepspeed_alst.corpus.images import Images
 from deepspeed_alst.corpus.sources import Selection, Sources, is_hidden
 
 _FORMAT = 2  # part of the cache's name, so a new format makes a new cache
@@ -26,7 +27,12 @@ _OPEN_ROWS = 4096
 
 
 class PackedRows:
-    """Rows of at most `max_length` tokens, made from `batches()` unless `cache` has them under `key`."""
+    """Rows of at most `max_length` tokens, made from `batches()` unless `cache` has them under `key`.
+
+    The cache holds a copy of each image, so a run does not depend on files that may change.
+    """
+
+    images: Images | None = None
 
     def __init__(
         self, cache: Path, key: Any, max_length: int, batches: Callable[[], Iterable[Batch]], facts: dict[str, Any]
@@ -52,6 +58,7 @@ class PackedRows:
 
     def describe(self) -> str:
         text = "Files: {files:,}. Documents: {documents:,}. Tokens: {tokens:,}. Rows: {rows:,}."
+        text += " Images: {images:,}." * bool(self.summary.get("images"))
         if self.summary["split"]:
             text += " Documents longer than a row, and so split: {split:,}."
         if self.summary["unlabelled"]:
@@ -63,7 +70,18 @@ class PackedRows:
         pieces = np.concatenate([self._pieces[self._row_edges[row] : self._row_edges[row + 1]] for row in rows])
         ids, labels = torch.from_numpy(np.concatenate([self._tokens[start:stop] for start, stop in pieces])).long().T
         positions = torch.cat([torch.arange(stop - start) for start, stop in pieces])
-        return {"input_ids": ids[None], "labels": labels[None], "position_ids": positions[None]}
+        batch = {"input_ids": ids[None], "labels": labels[None], "position_ids": positions[None]}
+        if self.images and (files := self._files(pieces)):
+            batch |= self.images.inputs(files, ids[None])
+        return batch
+
+    def _files(self, pieces: np.ndarray) -> list[bytes]:
+        """Of the images in these pieces."""
+        if not self.summary.get("images"):
+            return []
+        index, files = np.load(self.folder / "images.npy", "r"), np.memmap(self.folder / "images", np.uint8, "r")
+        edges = np.searchsorted(index[:, 0], pieces)
+        return [files[start:stop].tobytes() for first, last in edges for start, stop in index[first:last, 2:]]
 
     def order(self, seed: int, start: int) -> Iterator[int]:
         """Rows without end, shuffled anew each epoch, from the `start`-th on. It does not depend on the ranks."""
@@ -82,6 +100,7 @@ class Corpus(PackedRows):
         sources = Sources(names, selection or Selection())
         key = _FORMAT, encoder.recipe(), max_length, sources.stamps, sources.notes
         facts = {"name": ", ".join(names), "files": len(sources.parts), "notes": sources.notes}
+        self.images = encoder.images
         facts["date"] = encoder.today.isoformat()
         super().__init__(cache, key, max_length, lambda: encode_all(sources.records(), encoder, max_length), facts)
 
@@ -109,8 +128,8 @@ def _build(batches: Iterable[Batch], max_length: int, folder: Path, facts: dict[
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
     try:
-        lengths, checksum, findings = _write_tokens(batches, partial / "tokens")
-        counts = _write_rows(lengths, max_length, partial)
+        lengths, images, checksum, findings = _write_tokens(batches, partial)
+        counts = _write_rows(lengths, images, max_length, partial) | {"images": len(images)}
         if not counts["rows"]:
             raise ValueError(" ".join([f"There is nothing to predict in {facts['name']}.", *findings.sentences()]))
         summary = {**facts, **counts, "checksum": checksum, "bad_rows": findings.bad_rows}
@@ -121,11 +140,11 @@ def _build(batches: Iterable[Batch], max_length: int, folder: Path, facts: dict[
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _write_tokens(batches: Iterable[Batch], path: Path) -> tuple[np.ndarray, str, Findings]:
-    """Returns the documents' lengths, and a checksum of those and the tokens."""
+def _write_tokens(batches: Iterable[Batch], folder: Path) -> tuple[np.ndarray, np.ndarray, str, Findings]:
+    """Returns the documents' lengths, each image's first and last token and byte, and a checksum of all."""
     lengths: list[int] = []
-    checksum, findings = hashlib.sha256(), Findings()
-    with open(path, "wb") as out:
+    checksum, findings, images, count = hashlib.sha256(), Findings(), [], 0
+    with open(folder / "tokens", "wb") as out, open(folder / "images", "wb") as files:
         for batch in batches:
             data = batch.tokens.reshape(-1).data
             out.write(data)
@@ -133,20 +152,35 @@ def _write_tokens(batches: Iterable[Batch], path: Path) -> tuple[np.ndarray, str
             findings.add(batch.findings)
             for length in batch.lengths:
                 lengths.append(length if length >= 0 else lengths.pop() + ~length)
-    array = np.array(lengths, np.int64)
+            for start, stop, image in batch.images:
+                images.append((count + start, count + stop, files.tell(), files.tell() + len(image)))
+                files.write(image)
+                checksum.update(image)
+            count += batch.tokens.size // 2
+    array, index = np.array(lengths, np.int64), np.array(images, np.int64).reshape(-1, 4)
     checksum.update(array.tobytes())
-    return array, checksum.hexdigest(), findings
+    np.save(folder / "images.npy", index)
+    return array, index, checksum.hexdigest(), findings
 
 
-def _write_rows(lengths: np.ndarray, max_length: int, folder: Path) -> dict[str, int]:
+def _pieces(start: int, stop: int, max_length: int, images: np.ndarray) -> Iterator[tuple[int, int]]:
+    """A piece starts on the last token of the one before, so that every label is predicted once. That is no image's."""
+    while stop - start > max_length:
+        last = start + max_length - 1
+        while (at := np.searchsorted(images[:, 0], last, "right")) and last < images[at - 1, 1]:
+            last = int(images[at - 1, 0]) - 1
+        if last <= start:
+            raise ValueError("Some images in a row, with no text between them, are longer than it. Raise --max-length.")
+        yield start, last + 1
+        start = last
+    yield start, stop
+
+
+def _write_rows(lengths: np.ndarray, images: np.ndarray, max_length: int, folder: Path) -> dict[str, int]:
     edges = [0, *lengths.cumsum().tolist()]
     stored = np.asarray(np.memmap(folder / "tokens", np.int32, "r"))[1::2] if edges[-1] else np.empty(0)
-    # A piece starts on the last token of the one before, so that every label is predicted once.
-    pieces = [
-        (start, min(start + max_length, stop))
-        for first, stop in itertools.pairwise(edges)
-        for start in range(first, max(stop - 1, first + 1), max_length - 1)
-    ]
+    images = np.asfortranarray(images)
+    pieces = [piece for span in itertools.pairwise(edges) for piece in _pieces(*span, max_length, images)]
     labels = [int(np.count_nonzero(stored[start + 1 : stop] != IGNORE)) for start, stop in pieces]
     useful = list(itertools.compress(pieces, labels))
     rows = _pack(useful, max_length)

@@ -17,9 +17,8 @@ def preview(corpus: Corpus, tokenizer: Any, max_length: int, rows: int, whole: b
     """The first `rows`, then the figures. Unless `whole`, long rows and stretches of text are cut short."""
     summary, lines = corpus.summary, []
     for row in range(min(rows, len(corpus))):
-        ids, labels, positions = (
-            corpus.batch([row])[key][0].numpy() for key in ("input_ids", "labels", "position_ids")
-        )
+        batch = corpus.batch([row])
+        ids, labels, positions = (batch[key][0].numpy() for key in ("input_ids", "labels", "position_ids"))
         starts = np.flatnonzero(positions == 0)
         labels[starts] = IGNORE  # Nothing predicts a document's first token.
         documents = list(zip(np.split(ids, starts[1:]), np.split(labels, starts[1:]), strict=True))

@@ -19,6 +19,7 @@ _SPLIT_WORDS = {
     "test": "test|testing|eval|evaluation",
 }
 _HAVE_SPLITS = (*ROW_FILES, ".txt", ".text", ".raw", ".tokens")
+_PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
 _METADATA = re.compile(r"(readme|licen[cs]e|citation|notice)(\.(md|txt|cff|bib|rst))?|dataset_infos?\.json", re.I)
 _CARD_KEYS = {"configs", "dataset_info", "task_categories", "size_categories", "pretty_name", "license", "language"}
 
@@ -44,6 +45,7 @@ class Sources:
         self.parts: list[Path | tuple[str, Any]] = []  # files, and named `datasets` objects
         self.stamps: list[Any] = []
         self.notes: list[str] = []
+        self._folders = [Path(name) for name in names if Path(name).is_dir()]
         for name in names:
             path = Path(name)
             if not path.exists():
@@ -64,9 +66,12 @@ class Sources:
     def records(self) -> Iterator[Record]:
         for part in self.parts:
             if isinstance(part, Path):
-                yield from read_records(part)
+                yield from (each._replace(folder=part.parent) for each in read_records(part))
             else:
-                yield from dataset_records(part[0], lambda part=part: part[1])
+                folder = next((each for each in self._folders if part[0].startswith(str(each))), Path())
+                yield from (
+                    each._replace(folder=folder) for each in dataset_records(part[0], lambda part=part: part[1])
+                )
 
     def _add_files(self, files: Sequence[Path]) -> None:
         self.parts += files
@@ -118,6 +123,7 @@ class Sources:
         """In a folder of prose or code, a README and a test are text like any other."""
         everything = list(_walk(folder))
         has_rows = any(file_type(file) in ROW_FILES for file in everything)
+        everything = [file for file in everything if not (has_rows and file_type(file) in _PICTURES)]  # Rows name them.
         files = [file for file in everything if not ((has_card or has_rows) and _METADATA.fullmatch(file.name))]
         if has_rows and (has_card or (folder / f"{folder.resolve().name}.py").exists()):  # The second is a loader.
             files = [file for file in files if file_type(file) in ROW_FILES]

@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from deepspeed_alst.corpus.messages import REASONING, Message
+from deepspeed_alst.corpus.messages import IMAGE, REASONING, Message
 from deepspeed_alst.corpus.tokens import BREAK
 
 PROBE = "Zq7probe"
@@ -51,7 +51,12 @@ class ChatTemplate:
             message["reasoning"] = message[REASONING]
         if "tool_calls" not in message or self._empty_content:
             message.setdefault("content", "")
-        if self._as_parts and "content" in message:
+        if IMAGE in message.get("content", ""):
+            pieces = filter(None, re.split(f"({IMAGE})", message["content"]))
+            message["content"] = [
+                {"type": "image"} if each == IMAGE else {"type": "text", "text": each} for each in pieces
+            ]
+        elif self._as_parts and "content" in message:
             message["content"] = [{"type": "text", "text": message["content"]}]
         if self._arguments_as_text and "tool_calls" in message:
             message["tool_calls"] = list(map(_with_text_arguments, message["tool_calls"]))

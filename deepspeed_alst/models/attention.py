@@ -34,13 +34,15 @@ class Route:
     """Where a model's attention goes. A mask is checked against `positions`.
 
     A fault that only some ranks might see is added to `errors` if that is given, to be raised together later.
-    `observe(module, args, kwargs)` is shown each call as the model made it.
+    `observe(module, args, kwargs)` is shown each call as the model made it. `make_mask` gets the arguments of
+    the mask interface in place of our own.
     """
 
     attend: Attend
     positions: Tensor | None = None
     errors: list[Exception] | None = None
     observe: Callable[[nn.Module, Any, Any], None] | None = None
+    make_mask: Callable[..., Any] | None = None
 
 
 @contextmanager
@@ -51,6 +53,10 @@ def intercept_attention(configs: Iterable[PreTrainedConfig], route: Route) -> It
             stack.enter_context(with_attention(config, _NAME))
             stack.enter_context(temporary_attribute(config, _ROUTE, route))
         yield
+
+
+def is_intercepted(config: PreTrainedConfig) -> bool:
+    return _ROUTE in vars(config)
 
 
 def choose_kernels(backend: str, loaded: str | None) -> KernelChoice:
@@ -99,7 +105,10 @@ def _attention(module: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
 
 
 def _mask(**options: Any) -> MaskSpec | None:
-    route, mask = getattr(options["config"], _ROUTE), read_mask(**options)
+    route = getattr(options["config"], _ROUTE)
+    if route.make_mask:
+        return route.make_mask(**options)
+    mask = read_mask(**options)
     if error := overlay_error(mask, options, route.positions):
         if route.errors is None:
             raise error

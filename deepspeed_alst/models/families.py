@@ -1,15 +1,20 @@
 """Refusing models that are not known to train exactly."""
 
 import copy
+import functools
 import inspect
 import json
 import re
 from importlib import resources
+from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
 from deepspeed_alst.attention.heads import smallest_ring
 from deepspeed_alst.config import Settings
@@ -19,6 +24,7 @@ from deepspeed_alst.upstream.transformers import custom_loss_function, uses_atte
 
 TABLE = "families.json"
 EXACT = "exact"
+BY_FRAME = "exact, by frame"  # of videos whose frames do not attend to each other
 
 
 def verdicts() -> dict[str, str]:
@@ -26,11 +32,25 @@ def verdicts() -> dict[str, str]:
     return _table()["families"]
 
 
+def media_verdict(model: PreTrainedModel, modality: str) -> str:
+    """For "image" or "video": "exact", `BY_FRAME`, or why such input is refused."""
+    found = _table()[modality].get(_family(model)) if is_from_transformers(type(model)) else None
+    return found or "it is not among the families that are verified on them"
+
+
+def model_class(config: PreTrainedConfig) -> Any:
+    """What loads all of a model, tower included, unless only its language model is known to train exactly."""
+    whole = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type)
+    is_best = whole and (verdicts().get(whole) == EXACT or config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    return AutoModelForImageTextToText if is_best else AutoModelForCausalLM
+
+
 def swept_on() -> dict[str, str]:
     """The versions of the libraries that the table was made with."""
     return _table()["versions"]
 
 
+@functools.cache
 def _table() -> dict[str, dict[str, str]]:
     return json.loads(resources.files(__package__).joinpath(TABLE).read_text(encoding="utf-8"))
 
@@ -80,7 +100,8 @@ def _family(model: PreTrainedModel) -> str:
     name = type(model).__name__
     if model.get_output_embeddings() is not None:
         return name
-    return MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model.config.model_type, name)
+    names = {**MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, **MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}
+    return names.get(model.config.model_type, name)
 
 
 def _check_positions(model: PreTrainedModel) -> None:

@@ -1,7 +1,6 @@
 """Checking the arguments of a model call, and taking this rank's part of them."""
 
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,32 +8,30 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.modeling_utils import slice_logits_to_keep
 
-from deepspeed_alst.batch.documents import BOUNDARY_KEYS, IGNORE, Documents, find_documents, like
+from deepspeed_alst.activations.plan import TowerNeed
+from deepspeed_alst.attention.sharded import TwoWay
+from deepspeed_alst.batch.documents import BOUNDARY_KEYS, IGNORE, MEDIA, Documents, find_documents, like
 from deepspeed_alst.batch.layout import Layout
+from deepspeed_alst.config import Settings
 from deepspeed_alst.models.parts import HeadKind, find_parts
 from deepspeed_alst.models.queries import QUERY, TeacherQuery, TokenQuery
+from deepspeed_alst.models.tower import Tower, rope_positions
 from deepspeed_alst.parallel.groups import Topology
 from deepspeed_alst.trees import Opaque, tensors_in, with_tensors
 from deepspeed_alst.upstream.torch import tree_leaves
 
-_MEDIA = re.compile("pixel|image|video|audio|input_features|input_values|encoder_hidden|cross_attention")
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 _CONSUMED = (
     *("input_ids", "inputs_embeds", "attention_mask", "position_ids", *BOUNDARY_KEYS),
     *("labels", "shift_labels", "ignore_index", "num_items_in_batch", "logits_to_keep", "return_dict", "use_cache"),
 )
 
-Shards = dict[str, Tensor]
-# `shard(model, call, named, layout)` takes some of a call's whole arguments, and returns what the model's forward gets
-# for them on this rank, by name. `named` are that forward's parameters. It runs no collective.
-InputSharder = Callable[[PreTrainedModel, Mapping[str, Any], set[str], Layout], Shards]
-
 
 class ShardedInputs:
     """One call's batch, as this rank's shard. Building it runs no collective."""
 
     def __init__(
-        self, model: PreTrainedModel, call: Mapping[str, Any], named: set[str], topology: Topology, reduction: str
+        self, model: PreTrainedModel, call: Mapping[str, Any], named: set[str], topology: Topology, settings: Settings
     ) -> None:
         call = {key: value for key, value in call.items() if value is not None}
         self.query: TokenQuery | TeacherQuery | None = call.pop(QUERY, None)
@@ -42,13 +39,18 @@ class ShardedInputs:
             call["labels"] = self.query.labels
         documents = find_documents(call)
         self.layout = layout = Layout(documents, topology)
-        self.last_position = int(documents.positions.max())
         self.device = next(model.get_input_embeddings().parameters()).device
 
-        shards = {"position_ids": layout.shard(documents.positions)}
-        for shard_input in INPUT_SHARDERS:
-            shards |= shard_input(model, call, named, layout)
-        self.options = _options(model, {key: value for key, value in call.items() if key not in shards}, named)
+        self.tower, self.two_way = Tower.of(model), TwoWay()
+        self.media = self.tower.read(call, documents, settings.allow_unverified_model) if self.tower else {}
+        self.runs_tower = bool(self.media)  # It must also run where only other replicas have media.
+
+        self.positions = layout.shard(documents.positions).to(self.device)
+        self.token_types = {key: like(call[key], layout.real, key) for key in _TOKEN_TYPES if key in named & {*call}}
+        shards = {key: layout.shard(value) for key, value in self.token_types.items()} | self._tokens(model, call)
+        shards["position_ids"] = self._positions(call, documents)
+        taken = {*shards, *(self.tower.arguments() if self.tower else ())}
+        self.options = _options(model, {key: value for key, value in call.items() if key not in taken}, named)
         self.kwargs = {key: shard.to(self.device) for key, shard in shards.items()} | self.options
 
         self.kept_slots: Any = None  # Those that get logits, unless all do.
@@ -58,11 +60,47 @@ class ShardedInputs:
         self.padding_id = getattr(model.config.get_text_config(), "pad_token_id", None)
         parts = find_parts(model)
         if parts.head_kind is HeadKind.LANGUAGE:
-            self._read_targets(call, documents, reduction, getattr(parts.head, "out_features", None))
+            self._read_targets(call, documents, settings.loss_reduction, getattr(parts.head, "out_features", None))
         elif self.query is not None:
             raise ValueError(f"{type(model).__name__} has no language-model head, so no logits for each token.")
         elif parts.head_kind is not HeadKind.NONE:
             self._read_classes(call, documents, parts.head_kind)
+
+    def _tokens(self, model: PreTrainedModel, call: Mapping[str, Any]) -> dict[str, Tensor]:
+        if "input_ids" not in call:
+            return {"inputs_embeds": self.layout.shard(call["inputs_embeds"])}
+        ids, is_text = call["input_ids"].cpu(), self.layout.real.clone()
+        for media in self.media.values():  # A placeholder may lie past the vocabulary.
+            is_text.view(-1)[media.slots] = False
+        _check_range(ids[is_text], "input_ids", getattr(model.get_input_embeddings(), "num_embeddings", None), "")
+        return {"input_ids": self.layout.shard(ids)}
+
+    def _positions(self, call: Mapping[str, Any], documents: Documents) -> Tensor:
+        """`[1, shard]`, or `[axes, 1, shard]`. It also sets `last_position`."""
+        axes = call.get("position_ids")
+        if axes is None or axes.dim() != 3:
+            axes = rope_positions(self.tower, call, documents) if self.tower and self.media else None
+        self.last_position = int((documents.positions if axes is None else axes).max())
+        if axes is None:
+            return self.positions
+        like(axes[0], documents.real, "Each axis of position_ids")
+        return self.layout.shard(axes.cpu().movedim(0, -1)).movedim(-1, 0).contiguous()
+
+    def attend_two_ways(self, argument: str, layers: frozenset[bool]) -> None:
+        """The attention takes this argument's token types, and the model does not, as it would build a mask."""
+        del self.kwargs[argument]
+        self.two_way = TwoWay(self.layout.runs(self.token_types[argument] != 0), layers)
+
+    def tower_need(self) -> TowerNeed:
+        """This rank's."""
+        group, patches, encoded, owned = self.layout.topology.sequence, list[int](), 0, 0
+        for media in self.media.values():
+            mine = [media.patches[item] for item in media.share(group.rank, group.size)]
+            patches, encoded = patches + mine, encoded + len(media.slots) * sum(mine) // sum(media.patches)
+            owned += int((self.layout.owners(media.slots) == group.rank).sum())
+        if not (self.tower and self.media):
+            return TowerNeed()
+        return self.tower.need(sum(patches), max(patches, default=0), max(encoded, owned))
 
     def _read_targets(self, call: dict[str, Any], documents: Documents, reduction: str, vocabulary: int | None) -> None:
         layout = self.layout
@@ -93,25 +131,6 @@ class ShardedInputs:
         types = {key: torch.zeros_like(ids) for key in _TOKEN_TYPES if key in self.kwargs.keys() - self.options}
         labels = {"labels": ids} if self.has_labels and self.query is None else {}
         return {"input_ids": ids, "position_ids": positions, **types, **labels, **self.options}
-
-
-def _shard_tokens(model: PreTrainedModel, call: Mapping[str, Any], named: set[str], layout: Layout) -> Shards:
-    if "input_ids" not in call:
-        return {"inputs_embeds": layout.shard(call["inputs_embeds"])}
-    ids = call["input_ids"].cpu()
-    _check_range(ids[layout.real], "input_ids", getattr(model.get_input_embeddings(), "num_embeddings", None), "")
-    return {"input_ids": layout.shard(ids)}
-
-
-def _shard_token_types(model: PreTrainedModel, call: Mapping[str, Any], named: set[str], layout: Layout) -> Shards:
-    shards = {key: layout.shard(like(call[key], layout.real, key)) for key in _TOKEN_TYPES if key in named & {*call}}
-    for key in shards if model.config.get_text_config() is not model.config else ():
-        if call[key].any():
-            raise ValueError(f"{key} marks image or audio tokens. Only text can be sharded.")
-    return shards
-
-
-INPUT_SHARDERS: tuple[InputSharder, ...] = (_shard_tokens, _shard_token_types)
 
 
 class _Unsharded(Opaque):
@@ -146,8 +165,11 @@ def _options(model: PreTrainedModel, call: Mapping[str, Any], named: set[str]) -
         holds_tensor = bool(tensors_in(value))
         if key in _CONSUMED or key in options:
             continue
-        if holds_tensor and _MEDIA.search(key):
-            raise ValueError(f"{key} is image, audio or encoder input. Only text can be sharded; remove it.")
+        if holds_tensor and MEDIA.search(key):
+            raise ValueError(
+                f"{key} cannot be sharded. Audio and cross-attention are refused, and images need a model from "
+                "AutoModelForImageTextToText."
+            )
         if holds_tensor and key in named:
             raise _cannot_shard(key)
         options[key] = with_tensors(value, [_unsharded(key) for _ in tensors_in(value)]) if holds_tensor else value

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 import types
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -16,6 +17,7 @@ from deepspeed_alst.batch.fingerprint import fingerprint
 from deepspeed_alst.kernels.table import KernelChoice
 from deepspeed_alst.models.families import check_attachments
 from deepspeed_alst.models.gradient_hooks import check_gradient_hooks, gradient_hook_ids
+from deepspeed_alst.models.image_masks import two_way_layers
 from deepspeed_alst.models.inputs import ShardedInputs
 from deepspeed_alst.models.mixers import gathered_mixers
 from deepspeed_alst.models.parts import find_parts, language_model
@@ -29,11 +31,12 @@ from deepspeed_alst.parallel.groups import Group, Topology
 from deepspeed_alst.parallel.mpu import Mpu
 from deepspeed_alst.tiling.graph import KeptGraph
 from deepspeed_alst.trees import tensors_in
-from deepspeed_alst.upstream.deepspeed import is_partitioned
+from deepspeed_alst.upstream.deepspeed import has_zero_hooks, is_partitioned
 from deepspeed_alst.upstream.patching import patch_attribute
 
 _ATTRIBUTE = "_sequence_parallel"
 _CACHES = ("cache", "past_key_values", "cache_params")
+_ABOUT_MEDIA = re.compile("^pixel_values|grid_thw$|token_type_ids$|^image_sizes$")
 _SAME_ON_ALL_RANKS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "labels", "shift_labels")
 
 
@@ -124,20 +127,23 @@ class PreparedModel:
         # Replicas train in step, so all of them must stop. They may evaluate on their own.
         training = model.training and torch.is_grad_enabled() and not self.is_alone
         group = self.mpu.world if training else topology.sequence
-        error, request, obstacle = None, self.planner.request(None), None
+        error, request, obstacle, has_media = None, self.planner.request(None), None, False
         with_backward = torch.is_grad_enabled() and topology is self.mpu.topology
         try:
             if has_cache:
                 raise ValueError("A key-value cache cannot be used in training. Call model.eval() first, or drop it.")
             if torch.is_grad_enabled():
                 self.watch.before()
-            inputs = ShardedInputs(model, call, named, topology, settings.loss_reduction)
-            obstacle = self._verify(inputs)
+            inputs = ShardedInputs(model, call, named, topology, settings)
+            obstacle, has_media = self._verify(inputs), bool(inputs.media)
             request = self.planner.request(inputs) if with_backward else request
         except Exception as caught:
             error = caught
-        reports = _check_same_batch(call, group, topology.sequence.size, error, [bool(obstacle), *request])
-        requests, self.state.gathers_mixers = [each[1:] for each in reports], any(each[0] for each in reports)
+        reports = _check_same_batch(call, group, topology.sequence.size, error, [bool(obstacle), has_media, *request])
+        requests, self.state.gathers_mixers = [each[2:] for each in reports], any(each[0] for each in reports)
+        # Replicas that did not compare their batches must still gather ZeRO-3's weights equally often.
+        unsure = group.size < self.mpu.world.size and has_zero_hooks(model)
+        inputs.runs_tower = unsure or any(each[1] for each in reports)
         self._say_if_gathered(obstacle)
         plan = (
             self.planner.plan(requests, self._forward, training) if with_backward else self.planner.without_backward()
@@ -172,6 +178,10 @@ class PreparedModel:
             return obstacle
 
         check_attachments(self.model)
+        for name in inputs.token_types if inputs.tower else ():
+            find = functools.partial(two_way_layers, self.model, self._forward, name)
+            if layers := self.state.findings.get(self.model, name, find):
+                inputs.attend_two_ways(name, layers)
         obstacle = self.state.findings.get(self.model, (inputs.has_labels, *sorted(inputs.options)), check)
         if self.mpu.settings.size > 1 and torch.is_grad_enabled() and (hooks := gradient_hook_ids(self.model)):
             self.state.findings.get(self.model, hooks, lambda: check_gradient_hooks(self.model))
@@ -208,7 +218,13 @@ def _check_same_batch(
     """Collective. Returns every rank's `more`, which rides along."""
     tokens = call.get("input_ids") if call.get("input_ids") is not None else call.get("inputs_embeds")
     rows, length = (*getattr(tokens, "shape", ()), 0, 0)[:2]
-    keys = (*_SAME_ON_ALL_RANKS, "logits_to_keep", "cu_seq_lens_q", "seq_idx")
+    keys = (
+        *_SAME_ON_ALL_RANKS,
+        "logits_to_keep",
+        "cu_seq_lens_q",
+        "seq_idx",
+        *sorted(filter(_ABOUT_MEDIA.search, call)),
+    )
     checksum = fingerprint([call.get(key) for key in keys]) if size > 1 and error is None else 0
     reports = gather_or_raise(group, error, [rows, length, checksum, *more])
     for rank, report in enumerate(reports):

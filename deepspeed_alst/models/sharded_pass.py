@@ -17,9 +17,13 @@ from deepspeed_alst.models.layers import LayerRunner
 from deepspeed_alst.models.parts import HeadKind, find_parts
 from deepspeed_alst.models.positions import shard_proof
 from deepspeed_alst.models.state import ModelState
+from deepspeed_alst.models.tower import FEATURES
+from deepspeed_alst.models.tower_pass import TowerPass, tie
 from deepspeed_alst.trees import token_dim
-from deepspeed_alst.upstream.patching import Calls
+from deepspeed_alst.upstream.patching import Calls, patch_attribute
 from deepspeed_alst.zero.hooks import patch_forward
+
+_OF_THE_SHARD = ("image_outputs", "video_outputs", "image_hidden_states")
 
 
 class ShardedPass:
@@ -30,6 +34,8 @@ class ShardedPass:
     ) -> None:
         self._parts, self._inputs, self._layout, self._settings = find_parts(model), inputs, inputs.layout, settings
         self.runner = LayerRunner(settings, plan, inputs.layout, self._parts, state, inputs.device)
+        self.runner.sequence.two_way = inputs.two_way
+        self._model, self._tower_plan = model, plan.tower
         self.errors: list[Exception] = []
         self._is_decoder = self._parts.decoder is model  # Then its hooks lie outside this pass.
         self.head = self._head_of(model, plan)
@@ -42,11 +48,12 @@ class ShardedPass:
 
     def run(self, forward: Callable[..., Any]) -> Any:
         with ExitStack() as stack:
+            self._encode_media(stack)
             self._intercept(stack)
             output = forward(**self.head.intercept(stack))
         if self._is_decoder:
             self._gather_router_logits(self._parts.decoder, (), output)
-        fields = dict(output.items())
+        fields = {name: value for name, value in output.items() if name not in _OF_THE_SHARD}
         self.head.finish(fields)
         if "hidden_states" in fields:
             fields["hidden_states"] = tuple(map(self._whole_states, fields["hidden_states"]))
@@ -57,9 +64,23 @@ class ShardedPass:
             self.errors.append(error)
         return type(output)(**fields)
 
+    def _encode_media(self, stack: ExitStack) -> None:
+        """Before attention is intercepted, as the tower runs its own."""
+        inputs = self._inputs
+        if inputs.tower and inputs.runs_tower:
+            tower = TowerPass(inputs.tower, inputs.media, self._layout, self._tower_plan, self.errors)
+            features, outputs = tower.run(inputs.device)
+            stack.enter_context(
+                patch_attribute(inputs, "kwargs", inputs.kwargs | ({FEATURES: outputs} if outputs else {}))
+            )
+            if "inputs_embeds" in inputs.kwargs:
+                inputs.kwargs["inputs_embeds"] = tie(inputs.kwargs["inputs_embeds"], features)
+            embedding = self._model.get_input_embeddings()
+            stack.enter_context(embedding.register_forward_hook(lambda _, __, output: tie(output, features)))
+
     def _intercept(self, stack: ExitStack) -> None:
         parts, runner, name = self._parts, self.runner, type(self._parts.decoder).__name__
-        route = Route(runner.sequence.attend, self._inputs.kwargs["position_ids"], self.errors)
+        route = Route(runner.sequence.attend, self._inputs.positions, self.errors)
         stack.enter_context(intercept_attention(parts.configs, route))
         stack.enter_context(shard_proof(parts, self._inputs.last_position))
         # A model may skip some layers, such as those that attend to images, or a norm.

@@ -17,7 +17,7 @@ from deepspeed_alst.upstream.deepspeed import is_zero_hook
 from deepspeed_alst.upstream.torch import global_hooks, hooks_of
 
 _Finding = TypeVar("_Finding")
-_MOST_FINDINGS = 8  # for each module, as some programs make new hooks at every step
+_MOST_FINDINGS = 16  # for each module, as some programs make new hooks at every step
 
 
 class Findings:

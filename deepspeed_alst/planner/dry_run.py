@@ -14,14 +14,14 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PreTrainedConfig
+from transformers import PreTrainedConfig
 
 from deepspeed_alst.activations.plan import Plan
 from deepspeed_alst.batch.documents import IGNORE
 from deepspeed_alst.config import Settings
 from deepspeed_alst.kernels.base import Capability
 from deepspeed_alst.loss.logprobs import Logprobs
-from deepspeed_alst.models.families import check_model
+from deepspeed_alst.models.families import check_model, model_class
 from deepspeed_alst.models.inputs import ShardedInputs
 from deepspeed_alst.models.lora import Lora
 from deepspeed_alst.models.mixers import has_known_kernels
@@ -85,7 +85,7 @@ class DryModel:
 
     def __init__(self, config: PreTrainedConfig, dtype: torch.dtype, lora: Lora | None = None) -> None:
         with torch.device("meta"), _quiet():
-            model = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype, attn_implementation="eager")
+            model = model_class(config).from_config(copy.deepcopy(config), dtype=dtype, attn_implementation="eager")
             module = (lora.applied_to(model).to(dtype) if lora else model).train()
         self._take(module, language_model(module).forward)
 
@@ -141,9 +141,7 @@ class DryModel:
             query = TokenQuery(Logprobs() if work is HeadWork.LOGPROBS else _typical_loss) if work else None
             labelled = {"labels": ids, QUERY: query} if self.parts.head_kind is HeadKind.LANGUAGE else {}
             call = {"input_ids": ids, **labelled}
-            inputs = ShardedInputs(
-                self.model, call, named, topology_of(settings, self._busiest(settings)), settings.loss_reduction
-            )
+            inputs = ShardedInputs(self.model, call, named, topology_of(settings, self._busiest(settings)), settings)
             with ledger:
                 sharded = ShardedPass(self.model, inputs, settings, state, plan)
                 if few_tiles:

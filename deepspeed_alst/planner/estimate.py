@@ -11,10 +11,11 @@ from transformers import PreTrainedConfig
 
 from deepspeed_alst.activations.ladder import Ladder
 from deepspeed_alst.activations.meter import Room
-from deepspeed_alst.activations.plan import Plan
+from deepspeed_alst.activations.plan import Plan, TowerNeed
 from deepspeed_alst.config import OffloadSettings, Settings, accumulation_steps, compute_dtype, read_settings
 from deepspeed_alst.kernels.base import Capability
 from deepspeed_alst.models.lora import Lora
+from deepspeed_alst.models.tower import Tower
 from deepspeed_alst.planner.cards import CARDS, GIB, Card, card_like
 from deepspeed_alst.planner.costs import DryRuns, PassCosts
 from deepspeed_alst.planner.dry_run import DryModel
@@ -51,10 +52,15 @@ class Cluster:
 
 
 class Estimator:
-    """For one model on one cluster, under any DeepSpeed config. A micro-batch is rows of one document each."""
+    """For one model on one cluster, under any DeepSpeed config. A micro-batch is rows of one document each.
 
-    def __init__(self, model: PreTrainedConfig, cluster: Cluster, lora: Lora | None = None) -> None:
-        self.cluster, self.model_config = cluster, model
+    With `image_patches`, the rows are full of images of that size.
+    """
+
+    def __init__(
+        self, model: PreTrainedConfig, cluster: Cluster, lora: Lora | None = None, image_patches: int | None = None
+    ) -> None:
+        self.cluster, self.model_config, self._image_patches = cluster, model, image_patches
         self._model = functools.cache(lambda dtype: DryModel(model, dtype, lora))
         self._runs = functools.cache(
             lambda settings, dtype, rows: DryRuns(self._model(dtype), settings, cluster.capability, rows)
@@ -69,13 +75,13 @@ class Estimator:
 
     def fits(self, config: Mapping[str, Any], length: int) -> bool:
         """Without the search for the fastest plan."""
-        plan = self._ladder(config, length).leanest(self._room(config)) if length else None
+        plan = self._ladder(config, length).leanest(self._room(config, length)) if length else None
         return bool(plan or not length) and max(self.cluster.fullness(self._memory(config, length, plan)).values()) <= 1
 
     def plan(self, config: Mapping[str, Any], length: int) -> Plan:
         """The fastest that fits, or else the leanest."""
         section = read_settings(config).model_dump_json(exclude_unset=True)  # Equal settings may differ in their pins.
-        return self._chosen(section, self._key(config), length, self._room(config))
+        return self._chosen(section, self._key(config), length, self._room(config, length))
 
     def memory(self, config: Mapping[str, Any], length: int) -> Memory:
         """Of one rank."""
@@ -101,13 +107,24 @@ class Estimator:
         if plan:
             need = self._ladder(config, length).meter.need(plan, Room(0))
             memory["device"] |= {"checkpoints": need.checkpoints, "activations": need.peak - need.checkpoints}
+            if (tower := self._tower_need(config, length)).features:
+                memory["device"]["images"] = tower.features + max(tower.least - need.peak, 0)
             for place, size in (("host", need.host), ("disk", need.disk)):
                 memory[place] |= {"checkpoints": size} if size else {}
         memory["device"]["reserve"] = RESERVE if self.cluster.capability else 0
         return memory
 
-    def _room(self, config: Mapping[str, Any]) -> Room:
+    def _tower_need(self, config: Mapping[str, Any], length: int) -> TowerNeed:
+        if not self._image_patches:
+            return TowerNeed()
+        settings, dtype, rows = self._key(config)
+        if not (tower := Tower.of(self._model(dtype).model)):
+            raise ValueError("This model has no vision tower. Leave out --image-patches.")
+        return tower.need(0, self._image_patches, rows * length // settings.size)
+
+    def _room(self, config: Mapping[str, Any], length: int) -> Room:
         settings, taken = read_settings(config), self._memory(config, 0, None)
+        features = taken["device"]["images"] = self._tower_need(config, length).features
         free = {place: max(size - sum(taken[place].values()), 0) for place, size in self.cluster.room.items()}
         host, disk = bool(self.cluster.capability), bool(settings.activation_offload.nvme_path)
         room = Room(
@@ -117,7 +134,7 @@ class Estimator:
             return room
         batches = accumulation_steps(config, self.cluster.gpus // settings.size)
         gradients = self._states(config).growth(batches, False, not self.cluster.capability)
-        device = min(settings.activation_memory * SIZE_SHARE, room.device + min(gradients))
+        device = min(settings.activation_memory * SIZE_SHARE - features, room.device + min(gradients))
         return replace(room, device=device, gradients=gradients)
 
     def _choose(self, section: str, key: Any, length: int, room: Room) -> Plan:
@@ -131,7 +148,9 @@ class Estimator:
         return self._ladder_for(read_settings(config), self._key(config), length)
 
     def _ladder_for(self, settings: Settings, key: Any, length: int) -> Ladder:
-        return Ladder(settings, len(self._model(key[1]).parts.layers), self._costs(key, length))
+        tower = Tower.of(self._model(key[1]).model) if self._image_patches else None
+        may_rebuild = not (tower and tower.adds_between_layers)
+        return Ladder(settings, len(self._model(key[1]).parts.layers), self._costs(key, length), may_rebuild)
 
     def _pass_costs(self, key: Any, length: int) -> PassCosts:
         card = self.cluster.card or card_like(self.cluster.capability)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from deepspeed_alst.activations.ladder import Ladder
 from deepspeed_alst.activations.meter import Need, Room
-from deepspeed_alst.activations.plan import Plan
+from deepspeed_alst.activations.plan import Plan, TowerNeed
 from deepspeed_alst.config import PINS, SECTION, Settings
 from deepspeed_alst.loss.logprobs import Logprobs
 from deepspeed_alst.models.inputs import ShardedInputs
@@ -34,6 +34,7 @@ from deepspeed_alst.tiling.graph import KeptGraph
 from deepspeed_alst.upstream.deepspeed import engine_of, has_zero_hooks, whole_shape
 
 _HOST_SHARE = 0.75  # of what is free there, as a CPU's allocator holds on to much that is freed
+_TOWER_SHARE = 0.125  # of the room: the most that keeping its graph may take from the decoder
 _MOST_REMEMBERED = 4096  # lengths and plans
 logger = logging.getLogger("deepspeed_alst")
 
@@ -53,6 +54,7 @@ class _Request(NamedTuple):
     host: int
     disk: int
     capability: int
+    fixed_inputs: int  # whether no layer's input can be rebuilt
 
 
 @dataclass
@@ -75,7 +77,7 @@ class Budget:
         self._root, self._model, self._mpu, self._memo = root, language_model(root), mpu, _Memo()
         self._waiting = WaitingPasses()
         self._pinned_host = 0.0  # which torch keeps for the next pass
-        self._logged, self._next = "", Pass()
+        self._logged, self._next, self._for_images = "", Pass(), 0
         self._plan = Plan.configured(mpu.settings, len(find_parts(self._model).layers))
 
     def without_backward(self) -> Plan:
@@ -86,7 +88,7 @@ class Budget:
     def request(self, inputs: ShardedInputs | None) -> Sequence[int]:
         """This rank's numbers for `plan`. Without `inputs`, as many zeros."""
         if inputs is None:
-            return [0] * len(_Request._fields)
+            return [0] * (len(_Request._fields) + len(TowerNeed._fields))
         settings, device, passes = self._mpu.settings, inputs.device, self._waiting.current()
         spills, on_cpu = settings.activation_offload.device == "auto", device.type == "cpu"
         # On a CPU, host memory is the device's.
@@ -104,8 +106,9 @@ class Budget:
             -int(host * SPILL_SHARE),
             -int(free_on_disk(settings.activation_offload.nvme_path) * SPILL_SHARE * spills),
             -(10 * major + minor),
+            bool(inputs.media and inputs.tower and inputs.tower.adds_between_layers),
         )
-        return list(map(int, values))
+        return list(map(int, (*values, *inputs.tower_need())))
 
     def _head_needs(self, inputs: ShardedInputs) -> tuple[int, HeadWork]:
         """The bytes that a dry run does not see, and the work that it does."""
@@ -121,12 +124,31 @@ class Budget:
 
     def plan(self, requests: Sequence[Sequence[int]], forward: Callable[..., Any], everyone: bool) -> Plan:
         """From the `request` of each rank of the group, or of `everyone`. Raises `ValueError` if no plan fits."""
-        asked, settings = _Request(*map(max, zip(*requests, strict=True))), self._mpu.settings
+        largest, settings = list(map(max, zip(*requests, strict=True))), self._mpu.settings
+        asked, tower = _Request(*largest[: len(_Request._fields)]), TowerNeed(*largest[len(_Request._fields) :])
         trained = ((param.requires_grad, param.dtype) for param in self._model.parameters())
         key = self._model.training, prepared_of(self._model).state.gathers_mixers, *trained
         self._memo = self._memo if self._memo.key == key else _Memo(key)
         is_auto, later = settings.activation_memory == "auto", max(asked.expected - asked.waiting - 1, 0)
         device = -asked.device if is_auto else int(settings.activation_memory) * SIZE_SHARE - asked.held
+        if not tower.features:
+            return self._plan_decoder(asked, forward, everyone, device, later, 0)
+        is_pinned = "activation_checkpointing" in settings.model_fields_set
+        keeps = not settings.activation_checkpointing if is_pinned else tower.graph <= device * _TOWER_SHARE
+        held = _rounded(tower.features + tower.graph * keeps, math.ceil)
+        taken = (later + 1) * held + self._gradients(asked, later)[0]  # The tower's backward comes last.
+        if taken + tower.least > device:
+            refusal = _refusal(settings, asked, taken + tower.least, device)
+            raise ValueError(f"{refusal} The vision tower needs that, so smaller images would help too.")
+        plan = self._plan_decoder(asked, forward, everyone, device, later, held)
+        return replace(plan, tower=tower.plan((device - taken) * SHARES[0], keeps))
+
+    def _plan_decoder(
+        self, asked: _Request, forward: Callable[..., Any], everyone: bool, device: float, later: int, held: int
+    ) -> Plan:
+        """Beside the `held` bytes that this pass and each `later` one keep for their images."""
+        settings, device, self._for_images = self._mpu.settings, device - (later + 1) * held, held
+        is_auto = settings.activation_memory == "auto"
         gradients, bound, count = self._gradients(asked, later), self._generous_bound(asked), len(self._plan.layers)
         if (later + 1) * bound + max(gradients) <= device * SHARES[0]:
             plan = Ladder.fastest(settings, count)
@@ -138,6 +160,7 @@ class Budget:
         room = Room(device, _rounded(-asked.host, math.floor), _rounded(-asked.disk, math.floor), gradients, later)
         # Under ZeRO-3 a rerun gathers weights, so replicas that did not compare their batches must have none.
         may_rebuild = everyone or self._mpu.replicas == 1 or not has_zero_hooks(self._model)
+        may_rebuild = may_rebuild and not asked.fixed_inputs
         if self._memo.failure is None:
             try:
                 return self._search(asked, functools.partial(self._ladder, asked, forward, may_rebuild), room)
@@ -191,7 +214,7 @@ class Budget:
         return memo.found[key]
 
     def _taken(self, plan: Plan, need: Need, in_graphs: float, later: int) -> Plan:
-        self._plan, self._next = plan, Pass(need.held, in_graphs, later)
+        self._plan, self._next = plan, Pass(need.held + self._for_images, in_graphs, later)
         self._pinned_host = max(self._pinned_host, need.host)
         text = str(plan) if self._mpu.settings.activation_checkpointing else "no checkpoints"
         if text != self._logged and self._mpu.world.rank == 0:

@@ -52,7 +52,7 @@ class TiledCall:
         # Without declared modules, the function may still use weights, which backward finds.
         anchor = torch.empty(0, requires_grad=not self.modules)
         with self.offloaded.saving():
-            outputs = _Checkpoint.apply(self, anchor, *inputs, *self.weights)
+            outputs = _Checkpoint.apply(self, anchor, *inputs, *in_order(self.weights))
         return with_tensors(self.results.structure, outputs)
 
     def bind(self, args: Any, needs_grad: Sequence[bool], differentiable: bool, rng: RngState) -> None:
@@ -153,6 +153,15 @@ class TiledSum(TiledCall):
         pairs = zip(saved[count:], [*self.weights, *self._undeclared], strict=True)
         weight_grads = [_scaled(grad, grads[0], weight.dtype) for grad, weight in pairs]
         return [*input_grads, *self.hand_over(weight_grads, self._undeclared)]
+
+
+def in_order(weights: Sequence[Tensor]) -> list[Tensor]:
+    """Views, through which gradients that one node returns reach the weights from the last to the first.
+
+    Autograd would break their tie by what else is in its queue. That may differ between replicas, and ZeRO's order
+    must not.
+    """
+    return [weight.view_as(weight) if weight.numel() else weight for weight in weights]
 
 
 def _scaled(grad: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -15,7 +15,8 @@ from deepspeed_alst.flags import (
 
 def parse(argv: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        "deepspeed --module deepspeed_alst.train", description="Fine-tune a causal language model on long sequences."
+        "deepspeed --module deepspeed_alst.train",
+        description="Fine-tune a language or vision-language model on long sequences.",
     )
     add = parser.add_argument
     add("--deepspeed_config", "--deepspeed-config", required=True, help="DeepSpeed config, with sequence_parallel")
@@ -34,6 +35,7 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     add("--keep-checkpoints", type=at_least(1), default=2, help="how many to keep (default: 2)")
     add("--resume", action="store_true", help="go on from the newest checkpoint in --output-dir")
     add_lora_flags(parser)
+    add("--freeze-tower", action="store_true", help="do not train the vision tower; a projector beside it still is")
     add("--attn-implementation", help="as in transformers, such as flash_attention_2")
     add(
         "--config-overrides",

@@ -102,7 +102,7 @@ def _whole_state(model: nn.Module, is_writer: bool, only_trainable: bool = False
     """The state dict on the writer's CPU, gathered one weight at a time. Tied weights stay one tensor."""
     state, copies = {}, {}
     for name, value in model.state_dict(keep_vars=True).items():
-        if value.requires_grad or not only_trainable:
+        if value.requires_grad or ".lora_" in name or not only_trainable:
             if id(value) not in copies:
                 with deepspeed.zero.GatheredParameters([value]):
                     copies[id(value)] = _copy(value, is_writer)

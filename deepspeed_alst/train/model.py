@@ -12,21 +12,29 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig
 from transformers.integrations import HfDeepSpeedConfig
 from transformers.utils import is_accelerate_available
 
+from deepspeed_alst.config import read_settings
+from deepspeed_alst.models.families import EXACT, media_verdict, model_class
 from deepspeed_alst.models.lora import Lora
+from deepspeed_alst.models.parts import language_model
+from deepspeed_alst.models.tower import Tower
 from deepspeed_alst.upstream.deepspeed import whole_shape
 
 _POSITION_TABLE = re.compile(r"wpe|positions?_emb|embed_positions|pos_encoding")
 
 
 def load_model(
-    args: argparse.Namespace, model_config: PreTrainedConfig, config: dict[str, Any], dtype: torch.dtype
+    args: argparse.Namespace,
+    model_config: PreTrainedConfig,
+    config: dict[str, Any],
+    dtype: torch.dtype,
+    is_whole: bool = True,
 ) -> nn.Module:
     """Under ZeRO-3 no rank holds it whole, if accelerate is installed."""
     lora = Lora.from_flags(args)
     # transformers partitions while this object lives.
     partitioning = HfDeepSpeedConfig(config) if is_accelerate_available() else None
     try:
-        model = AutoModelForCausalLM.from_pretrained(
+        model = (model_class(model_config) if is_whole else AutoModelForCausalLM).from_pretrained(
             args.model,
             config=copy.deepcopy(model_config),
             dtype=dtype,
@@ -45,6 +53,18 @@ def load_model(
         ) from None
     del partitioning
     return (lora.applied_to(model) if lora else model).train()
+
+
+def set_up_tower(model: nn.Module, reads: bool, trains: bool, frozen: bool, config: dict[str, Any]) -> None:
+    """For data that `reads` images, and `trains` on them. Without those, weight decay alone would change the tower."""
+    inner = language_model(model)
+    tower, verdict = Tower.of(inner), media_verdict(inner, "image")
+    if reads and verdict != EXACT and not read_settings(config).allow_unverified_model:
+        raise ValueError(f"--model is not known to train exactly on images: {verdict}. Train it on text.")
+    if frozen and not tower:
+        raise ValueError("--model has no vision tower. Leave out --freeze-tower.")
+    for module in () if not tower else tower.modules if not trains else tower.stacks * frozen:
+        module.requires_grad_(False)
 
 
 def check_positions(model: Any, longest: int) -> None:

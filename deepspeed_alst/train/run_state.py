@@ -10,7 +10,7 @@ import torch
 
 from deepspeed_alst.config import load_config, weight_dtype
 
-VERSION = 2
+VERSION = 3
 FILE = "run_state.json"
 ENGINE = "engine"  # the folder of DeepSpeed's files
 
@@ -29,14 +29,14 @@ class RunState:
     fixed: dict[str, Any]  # what a resumed run must share, by the name that a user would change it under
     dtype: str  # in which the weights are loaded
     date: str | None = None  # that chat templates print
-    first_version: int = VERSION  # A run keeps the labels and the optimizer groups that it began with.
+    first_version: int = VERSION  # A run keeps the labels, optimizer groups and model class that it began with.
     sizes: dict[str, int] = field(default_factory=dict)  # of DeepSpeed's files
 
     @classmethod
     def read(cls, folder: Path) -> "RunState":
         values = json.loads((folder / FILE).read_text())
         version = values.pop("version")
-        if version not in (1, VERSION):
+        if version not in range(1, VERSION + 1):
             raise NewerFormatError(
                 f"{folder / FILE} has format version {version}, and this release reads up to {VERSION}. "
                 "Upgrade deepspeed_alst."

@@ -28,14 +28,14 @@ from deepspeed_alst.runtime.prepare import initialize
 from deepspeed_alst.train.checkpoints import Checkpoints
 from deepspeed_alst.train.export import Companions
 from deepspeed_alst.train.fill import FilledConfig
-from deepspeed_alst.train.model import check_positions, load_model
+from deepspeed_alst.train.model import check_positions, load_model, set_up_tower
 from deepspeed_alst.train.optimizer import parameter_groups, settings_kept, torch_schedule
 from deepspeed_alst.train.report import METRICS
 from deepspeed_alst.train.run_state import RunState, dtype_name, fixed_by_config
 from deepspeed_alst.train.stalls import StallWatch
 from deepspeed_alst.train.verdict import plan_verdict
 
-_FIXED_FLAGS = ("max_length", "seed", "lora_rank", "lora_alpha", "lora_targets", "config_overrides")
+_FIXED_FLAGS = ("max_length", "seed", "lora_rank", "lora_alpha", "lora_targets", "config_overrides", "freeze_tower")
 _WEIGHTS = "the checksum of the weights of --model"
 
 
@@ -69,6 +69,7 @@ def set_up(args: argparse.Namespace, world: Group, stack: contextlib.ExitStack, 
     saved, faults = checkpoints.latest()
     began_in_version_1 = saved is not None and saved.first_version == 1
 
+    is_whole = saved is None or saved.first_version >= 3  # Earlier runs load no tower of their own, and read no images.
     if began_in_version_1:  # Its dropout masks follow the tiles that it began with.
         config[SECTION] = {key: Settings.model_fields[key].default for key in PINS} | config.get(SECTION, {})
 
@@ -77,7 +78,7 @@ def set_up(args: argparse.Namespace, world: Group, stack: contextlib.ExitStack, 
         fixed |= {"zero_optimization.stage": zero_stage(config), **fixed_by_config(config)}
         if saved:
             saved.check_same_run(fixed)
-        encoder = Encoder.from_flags(args, date.fromisoformat(saved.date) if saved and saved.date else None)
+        encoder = Encoder.from_flags(args, date.fromisoformat(saved.date) if saved and saved.date else None, is_whole)
         corpus, eval_corpus = (corpora_of_version_1 if began_in_version_1 else corpora)(args, encoder, output_dir)
         fixed["the checksum of --data"] = corpus.summary["checksum"]
         companions = Companions.read(encoder, corpus.summary.get("new_stops", ())) if world.rank == 0 else None
@@ -108,8 +109,11 @@ def set_up(args: argparse.Namespace, world: Group, stack: contextlib.ExitStack, 
     fresh = RunState(0, rows_per_step, world.size, {}, dtype_name(weight_dtype(config)), corpus.summary.get("date"))
     state = saved or fresh
     torch.manual_seed(args.seed)
-    model = load_model(args, model_config, config, getattr(torch, state.dtype))
+    model = load_model(args, model_config, config, getattr(torch, state.dtype), is_whole)
     with raise_on_all_ranks(world):
+        has_images = any(each.summary.get("images") for each in (corpus, eval_corpus) if each)
+        if is_whole:
+            set_up_tower(model, has_images, bool(corpus.summary.get("images")), args.freeze_tower, config)
         fixed[_WEIGHTS] = weights_checksum(args.model)
         state.check_same_run(fixed)
         check_positions(model, max(each.longest for each in (corpus, eval_corpus) if each))

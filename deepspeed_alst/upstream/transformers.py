@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.utils.output_capturing import _active_collector
+from transformers.utils.output_capturing import _active_collector, maybe_install_capturing_hooks
 
 from deepspeed_alst.upstream.patching import UpstreamError, require, temporary_attribute
 
@@ -40,6 +40,13 @@ def custom_loss_function(model: PreTrainedModel) -> Callable[..., Any] | None:
 
 def uses_attention_interface(model: PreTrainedModel) -> bool:
     return model._can_set_attn_implementation()
+
+
+def install_recording_hooks(module: torch.nn.Module) -> None:
+    """transformers adds them at the first call that records, which may come while a module's hooks are swapped."""
+    for part in module.modules():
+        if isinstance(part, PreTrainedModel):
+            maybe_install_capturing_hooks(part)
 
 
 def active_recordings() -> dict[str, list[Any]]:

@@ -72,20 +72,34 @@ def _zamba(values: Values) -> Values:
 
 
 # By `model_type`: the changes to a config that is otherwise shrunken.
+def _rotary_axes(*sections: int) -> Callable[[Values], Values]:
+    return lambda values: {"rope_parameters": {**values["rope_parameters"], "mrope_section": list(sections)}}
+
+
+def _with(**changes: Any) -> Callable[[Values], Values]:
+    return lambda values: changes
+
+
 MENDS: dict[str, Callable[[Values], Values]] = {
     "blt": _blt,
     "cohere_compass_text": _cohere_compass,
     "dbrx": _dbrx,
     "dory": _dory,
     "dots3_note_text": _dots3,
+    **dict.fromkeys(["glm4v_text", "glm_ocr_text", "paddleocr_vl_text"], _rotary_axes(4, 2, 2)),
+    **dict.fromkeys(["qwen2_vl_text", "qwen2_5_vl_text", "qwen2_5_omni_text"], _rotary_axes(4, 2, 2)),
+    "glm4v_moe_text": _rotary_axes(2, 1, 1),
     "kolibri1_1": _kolibri,
     "lfm2": _lfm2,
     "lfm2_moe": _lfm2,
+    "llama4_vision_model": _with(intermediate_size=256, vision_output_dim=64),
     "mamba2": _mamba2,
     "musicgen": _musicgen,
     "musicgen_melody": _musicgen,
+    "ovis2_5_vision": _with(window_size=16),
     "qwen4_exp_text": _qwen4_exp,
     "reformer": _reformer,
+    "vipllava": _with(vision_feature_layers=[-2, 1]),
     "xmod": _xmod,
     "zamba": _zamba,
 }

@@ -5,8 +5,9 @@ import re
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel, SiglipVisionConfig
+from transformers import PreTrainedConfig, PreTrainedModel, SiglipVisionConfig
 
+from deepspeed_alst.models.families import model_class
 from deepspeed_alst.verifier.mends import MENDS
 
 VOCABULARY = 131
@@ -41,6 +42,10 @@ _LIMITS = {
     ".*_rank|.*_state|.*state_size|hidden_size_per_layer_input|block_multiple_of|router_hidden_size": 16,
     "max_window_layers|attn_layer_period|layer_group_size": 2,
     "attn_layer_offset|num_layers_per_stack": 1,
+    # Towers
+    "patch_size|mm_tokens_per_image": 4,
+    "image_size|num_position_embeddings": 16,
+    "(out|text|projector|mm|vision|llm)_hidden_size|embed_dim|output_dim|projection_dim|proj.*_(in|out)put_dim": 64,
 }
 _WHEN_UNSET = {
     "head_dim": 16,
@@ -61,11 +66,10 @@ def shrink(config: PreTrainedConfig) -> PreTrainedConfig:
     return tiny
 
 
-def build(
-    config: PreTrainedConfig, trust_remote_code: bool = False, kind: Any = AutoModelForCausalLM
-) -> PreTrainedModel:
+def build(config: PreTrainedConfig, trust_remote_code: bool = False, kind: Any = None) -> PreTrainedModel:
     """A seeded fp32 model with eager attention, and no weight at a value, such as zero, that could hide a fault."""
     options = {"dtype": torch.float32, "attn_implementation": "eager", "trust_remote_code": trust_remote_code}
+    kind = kind or model_class(config)
     with torch.device("meta"):
         count = kind.from_config(copy.deepcopy(config), **options).num_parameters()
     if count > _MOST_PARAMETERS:
@@ -102,12 +106,16 @@ def _shrink(values: dict[str, Any]) -> dict[str, Any]:
         values.update({"head_dim": values["qk_rope_head_dim"]} if "head_dim" in values else {})
     if values.get("mamba_d_ssm"):
         values["mamba_d_head"] = values["mamba_d_ssm"] // values["mamba_n_heads"]
+    if "fullatt_block_indexes" in values:  # Its window is in pixels.
+        values["window_size"] = 16
     if values.get("is_decoder") is False:
         values["is_decoder"] = True
     return values | MENDS[values["model_type"]](values) if values.get("model_type") in MENDS else values
 
 
 def _shrink_number(key: str, value: int) -> int:
+    if re.fullmatch("image_token_(id|index)", key):
+        return 1
     if re.search("token_(id|index)$", key):
         return min(value, 2)
     return min(value, next((most for pattern, most in _LIMITS.items() if re.fullmatch(pattern, key)), value))
@@ -118,6 +126,10 @@ def _shrink_list(key: str, value: list[Any], count: int | None, kept: list[int])
         return [place for place, layer in enumerate(kept) if layer in value]
     if key in ("short_factor", "long_factor"):
         return value[:8]
+    if key in ("deepstack_visual_indexes", "fullatt_block_indexes"):
+        return [0, 2]
+    if key == "image_grid_pinpoints":
+        return [[16, 16]]
     if key == "mrope_section":
         return [1, 1, 0] if sum(value) < 64 else [4, 2, 2]
     if len(value) == count:

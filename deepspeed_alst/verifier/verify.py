@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -13,16 +13,22 @@ from transformers import PreTrainedConfig
 
 from deepspeed_alst.batch.documents import IGNORE
 from deepspeed_alst.config import read_settings
-from deepspeed_alst.models.families import EXACT, check_model
+from deepspeed_alst.models import tower
+from deepspeed_alst.models.attention import is_intercepted
+from deepspeed_alst.models.families import BY_FRAME, EXACT, check_model
+from deepspeed_alst.models.media import PIXELS, arguments_of
 from deepspeed_alst.models.mixers import gathered_mixers
 from deepspeed_alst.models.parts import find_parts, mixers_of
 from deepspeed_alst.models.prepared import prepared_of
 from deepspeed_alst.parallel.collectives import sum_across
 from deepspeed_alst.runtime.prepare import prepare
+from deepspeed_alst.upstream.patching import patch_attribute
+from deepspeed_alst.verifier.media import loss_apart, media_cases
 from deepspeed_alst.verifier.ranks import RankError, Ranks
 from deepspeed_alst.verifier.shrink import VOCABULARY, build, shrink
 
 TOLERANCE = 1e-4
+_DIFFERENT = "its loss or gradients differ from plain transformers"
 _SECTION = {"tiled_mlp": 7, "tiled_loss": 5, "allow_unverified_model": True}
 
 
@@ -34,14 +40,30 @@ class Verdict(NamedTuple):
     mixers: str = ""  # "sharded" or "gathered", if the model has any
 
 
-def verify(ranks: Ranks, config: PreTrainedConfig, trust_remote_code: bool = False, **section: Any) -> Verdict:
-    """On a shrunken copy of the architecture."""
+def verify(
+    ranks: Ranks, config: PreTrainedConfig, trust_remote_code: bool = False, kind: Any = None, **section: Any
+) -> Verdict:
+    """On text, with a shrunken copy of the architecture. `kind` is the auto class that builds it."""
+    return _on_ranks(ranks, _compare, config, trust_remote_code, kind, {**_SECTION, "size": ranks.size, **section})
+
+
+def verify_media(ranks: Ranks, config: PreTrainedConfig, trust_remote_code: bool = False) -> dict[str, Verdict]:
+    """By modality, for a model that is exact on text. Videos are first tried with their frames apart."""
+    found: dict[str, Verdict] = {}
+    common = (ranks, _compare_media, config, trust_remote_code, {**_SECTION, "size": ranks.size})
+    for modality, by_frame in (("image", False), ("video", True), ("video", False)):
+        if modality not in found or found[modality].text not in (EXACT, BY_FRAME):
+            found[modality] = _on_ranks(*common, modality, by_frame)
+    return {modality: verdict for modality, verdict in found.items() if verdict.text}
+
+
+def _on_ranks(ranks: Ranks, compare: Callable[..., Verdict], config: PreTrainedConfig, *args: Any) -> Verdict:
     try:
         tiny = shrink(config)
     except Exception as error:
         return Verdict(f"its config does not shrink to a tiny size ({_brief(repr(error))})")
     try:
-        return ranks.run(_compare, tiny, trust_remote_code, {**_SECTION, "size": ranks.size, **section})[0]
+        return ranks.run(compare, tiny, *args, timeout=120)[0]
     except RankError as failure:
         fault = next(fault for fault in failure.errors if fault)
         refusal = fault.startswith("ValueError")
@@ -55,35 +77,69 @@ def relative_errors(got: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -
     return {name: float(error.nan_to_num(torch.inf)) for name, error in errors.items()}
 
 
-def _compare(config: PreTrainedConfig, trust_remote_code: bool, section: dict[str, Any]) -> Verdict:
+def _compare(config: PreTrainedConfig, trust_remote_code: bool, kind: Any, section: dict[str, Any]) -> Verdict:
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
     try:
-        plain = build(config, trust_remote_code)
+        plain = build(config, trust_remote_code, kind)
         model = copy.deepcopy(plain)
     except Exception as error:
         return Verdict(f"a tiny copy cannot be built ({_brief(repr(error))})")
     check_model(model, read_settings({"sequence_parallel": section}))
-    errors: dict[str, float] = {}
-    untiled = {key: value for key, value in section.items() if key != "tiled_mlp"}  # so that layers keep everything
+    worst = 0.0
     for case in (_packed_case, _padded_case):
         try:
             batch, expected_loss, expected = case(plain)
         except Exception as error:
             return Verdict(f"a tiny copy does not run in plain transformers ({_brief(repr(error))})")
-        for keys in (section, untiled):
-            group = prepare(model, {"sequence_parallel": keys}).topology.sequence
-            loss = model(**batch).loss
-            got = {name: sum_across(grad, group) for name, grad in _gradients(model, loss).items()}
-            found = {"the loss": abs(loss.item() / expected_loss - 1), **relative_errors(got, expected)}
-            errors = {name: max(error, errors.get(name, 0.0)) for name, error in found.items()}
-    worst = max(errors.values())
+        worst = max(worst, _worst_error(model, section, batch, expected_loss, expected))
     layers = find_parts(model).layers
     is_gathered = gathered_mixers(layers, prepared_of(model).state.gathers_mixers)
     mixers = "gathered" if is_gathered else "sharded" * any(map(mixers_of, layers))
+    return Verdict(EXACT if worst <= TOLERANCE else _DIFFERENT, worst, mixers)
+
+
+def _compare_media(
+    config: PreTrainedConfig, trust_remote_code: bool, section: dict[str, Any], modality: str, by_frame: bool
+) -> Verdict:
+    """Its text is empty if the model takes no such input."""
+    plain = build(config, trust_remote_code, transformers.AutoModelForImageTextToText)
+    model, worst = copy.deepcopy(plain), 0.0
+    if PIXELS[modality] not in arguments_of(plain.forward):
+        return Verdict("")
+    if not (found := tower.Tower.of(model)) or tower.FEATURES not in arguments_of(plain.forward):
+        return Verdict("its forward takes no precomputed features")
+    try:
+        cases = [(batch, loss_apart(plain, documents)) for batch, documents in media_cases(plain, modality)]
+        results = [(batch, loss.item(), _gradients(plain, loss)) for batch, loss in cases]
+    except Exception as error:
+        return Verdict(f"no {modality} could be made for a tiny copy ({_brief(repr(error))})")
+
+    def refuse_in_decoder_pass(module: nn.Module, args: Any) -> None:
+        if is_intercepted(model.config):  # Under ZeRO-3, replicas without images would not gather it.
+            raise ValueError(f"its forward calls {type(module).__name__} outside get_{modality}_features")
+
+    for module in found.modules:
+        module.register_forward_pre_hook(refuse_in_decoder_pass)
+    with patch_attribute(tower, "media_verdict", lambda *_: BY_FRAME if by_frame else EXACT):
+        for result in results:
+            worst = max(worst, _worst_error(model, section, *result))
     return Verdict(
-        EXACT if worst <= TOLERANCE else "its loss or gradients differ from plain transformers", worst, mixers
+        _DIFFERENT if worst > TOLERANCE else BY_FRAME if by_frame and "video_grid_thw" in cases[0][0] else EXACT, worst
     )
+
+
+def _worst_error(
+    model: Any, section: dict[str, Any], batch: dict[str, Any], expected_loss: float, expected: dict[str, Tensor]
+) -> float:
+    errors = []
+    untiled = {key: value for key, value in section.items() if key != "tiled_mlp"}  # so that layers keep everything
+    for keys in ({"activation_checkpointing": True, **section}, untiled):
+        group = prepare(model, {"sequence_parallel": keys}).topology.sequence
+        loss = model(**batch).loss
+        got = {name: sum_across(grad, group) for name, grad in _gradients(model, loss).items()}
+        errors += [abs(loss.item() / expected_loss - 1), *relative_errors(got, expected).values()]
+    return max(errors)
 
 
 def _packed_case(plain: Any) -> tuple[dict[str, Any], float, dict[str, Tensor]]:

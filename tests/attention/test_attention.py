@@ -40,14 +40,23 @@ def plain_attention(q, k, v, mask, scale, softcap=None, sinks=None):
     st.integers(1, 9),
     st.booleans(),
     st.sampled_from([pieces, functools.partial(binary_pieces, granule=2)]),
+    st.just(set()) | st.sets(st.integers(0, 60)),
 )
-def test_blocks_cover_each_visible_pair_once(lengths, ring, window, height, width, merged, cut):
+def test_blocks_cover_each_visible_pair_once(lengths, ring, window, height, width, merged, cut, edges):
     lengths = [n for n in [*lengths, -sum(lengths) % (2 * ring)] if n]
     boundaries, total = [0, *itertools.accumulate(lengths)], sum(lengths)
-    covered = torch.zeros(total, total, dtype=torch.long)
+    covered, expected = torch.zeros(total, total, dtype=torch.long), visible(lengths, window)
+    parts = list(
+        itertools.starmap(range, itertools.pairwise(sorted({*boundaries, *(at for at in edges if at < total)})))
+    )
+    runs = [part for part in parts if part.start in edges and part.start % 3]  # whose tokens attend both ways
+    for run in runs:
+        expected[run.start : run.stop, run.start : run.stop] |= torch.ones(len(run), len(run), dtype=torch.bool).triu()
     for mine, theirs in itertools.product([zigzag_spans(total, ring, rank) for rank in range(ring)], repeat=2):
-        rows = plan_rows(boundaries, mine, theirs, window, *(functools.partial(cut, size=n) for n in (height, width)))
-        assert all((row.blocks[0].causal and row.blocks[0].queries == row.queries) == (mine == theirs) for row in rows)
+        cuts = (functools.partial(cut, size=n) for n in (height, width))
+        rows = plan_rows(boundaries, mine, theirs, window, *cuts, runs)
+        starts = [row.blocks[0].causal and row.blocks[0].queries == row.queries for row in rows]
+        assert runs or all(each == (mine == theirs) for each in starts)
         for block in (
             block for row in (merge_documents(rows, 16, lambda _: True) if merged else rows) for block in row.blocks
         ):
@@ -60,7 +69,7 @@ def test_blocks_cover_each_visible_pair_once(lengths, ring, window, height, widt
             assert torch.equal(mask, (first <= torch.arange(len(keys))) & (torch.arange(len(keys)) <= last))
             assert block.left is None or len(queries) <= len(keys)  # flash-attention 2 needs this of a one-sided window
             covered[queries[:, None], keys] += mask
-    assert torch.equal(covered, visible(lengths, window).long())
+    assert torch.equal(covered, expected.long())
 
 
 def work(boundaries, ring=1, rank=0, window=None):

@@ -11,11 +11,11 @@ from tests.integrations.test_trainer import ROWS, collate, on_cpu_ranks
 
 @on_cpu_ranks
 def _loop(ours, stage, too_late=False):
+    model = build(tiny())
     config = ds_config(2, stage, accumulate=2, top={"train_micro_batch_size_per_gpu": "auto"})
     accelerator = Accelerator(deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=config, zero3_init_flag=False))
     if ours and not too_late:
         deepspeed_alst.prepare_accelerator(accelerator)
-    model = build(tiny())
     start, optimizer = weights(model), torch.optim.SGD(model.parameters(), LR)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
     loader = torch.utils.data.DataLoader(ROWS, 2, shuffle=True, collate_fn=collate)

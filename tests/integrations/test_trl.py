@@ -8,7 +8,6 @@ import warnings
 import datasets
 import peft
 import pytest
-import tokenizers
 import torch
 import torch.distributed as dist
 import transformers
@@ -20,6 +19,7 @@ from deepspeed_alst import SequenceParallelMixin
 from deepspeed_alst.integrations.trl import EXACT, TrlSupport
 from tests.harness import assert_close, build, fails_everywhere, since, tiny, watch_logits, weights
 from tests.integrations.test_trainer import on_cpu_ranks
+from tests.vision import letter_tokenizer
 
 TILE = 5
 TEXTS = [string.ascii_lowercase[at % 7 :][: 3 + at * 5 % 13] for at in range(16)]
@@ -42,10 +42,7 @@ TIMED = ("runtime", "second", "time", "flos")
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     """A folder of tiny models, each with a tokenizer of single letters."""
-    folder, letters = tmp_path_factory.mktemp("trl"), ["<pad>", "<s>", "</s>", *map(chr, range(128))]
-    core = tokenizers.Tokenizer(tokenizers.models.BPE({letter: at for at, letter in enumerate(letters)}, []))
-    core.decoder = tokenizers.decoders.Fuse()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="</s>")
+    folder, tokenizer = tmp_path_factory.mktemp("trl"), letter_tokenizer()
     turns = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}"
     tokenizer.chat_template = turns + "{% if add_generation_prompt %}a:{% endif %}"
     for name, model in {
@@ -127,6 +124,10 @@ def _fit(name, models, folder, ours, stage, model="policy", section=None, **opti
     loader = AutoModelForSequenceClassification if name == "Reward" else AutoModelForCausalLM
     model = loader.from_pretrained(models / ("reward" if name == "Reward" else model))
     given = _arguments(name, models, options)
+    for key in ("train_dataset", "eval_dataset") if "precompute_ref_log_probs" in options else ():
+        given[key].save_to_disk(folder / key) if dist.get_rank() == 0 else None  # TRL's cache lies beside it.
+        dist.barrier()
+        given[key] = datasets.load_from_disk(folder / key)
     arguments = {
         **{"output_dir": folder, "deepspeed": config, "report_to": [], "disable_tqdm": True, "bf16": False},
         **{"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "per_device_eval_batch_size": 2},
@@ -139,7 +140,8 @@ def _fit(name, models, folder, ours, stage, model="policy", section=None, **opti
     trainer.train()
     if ours and name not in ("Reward", "ORPO", "CPO"):
         assert 0 < max(sizes) <= TILE, sizes
-    logs = [{k: v for k, v in entry.items() if not any(map(k.count, TIMED))} for entry in trainer.state.log_history]
+    left_out = (*TIMED, "logits/") if name in ("ORPO", "CPO") else TIMED  # These two average over padding.
+    logs = [{k: v for k, v in entry.items() if not any(map(k.count, left_out))} for entry in trainer.state.log_history]
     return logs, {key: change.tolist() for key, change in since(start, trainer.model).items()}, trainer.rolled_out
 
 
@@ -164,7 +166,7 @@ CASES = [
     ("KTO", 2, {}),
     more("KTO", 3, {"precompute_ref_log_probs": True}),
     more("GRPO", 3, {"rollout_func": rollout}),
-    more("GRPO", 3, {"lora": True, "num_iterations": 2, "top_entropy_quantile": 0.5}),
+    more("GRPO", 3, {"lora": True, "num_iterations": 2, "top_entropy_quantile": 0.73}),
     more("GRPO", 0, {"model": "gpt2", "scale_rewards": "batch", "loss_type": "bnpo", "log_completions": True}),
     more("GRPO", 2, {"cast_lm_head_to_fp32": True, "section": {"disable_in_eval": True}}),
     more("GMPO", 2, {}),

@@ -207,7 +207,7 @@ def _call_with(change, only_rank=None):
         ({"labels": torch.tensor([[1, 1, 1, 1, 1, 1, 1, 131]])}, "labels holds 131, outside"),
         ({"input_ids": torch.full((1, 8), -1)}, "input_ids holds -1"),
         ({"labels": torch.ones(1, 7, dtype=torch.long)}, "labels must be a tensor shaped like"),
-        ({"pixel_values": torch.ones(1, 3, 4, 4)}, "image, audio"),
+        ({"pixel_values": torch.ones(1, 3, 4, 4)}, "images need a model"),
         ({"output_attentions": True}, "output_attentions"),
         ({"logits_to_keep": 2}, "logits_to_keep cannot be combined"),
         (batch(1, 8, seed=1), "different batches"),

@@ -22,7 +22,6 @@ from tests.harness import (
     gradients,
     hybrid,
     matches_oracle,
-    pair,
     same_gradients,
     tiny,
     with_lora,
@@ -141,14 +140,6 @@ def _dropout_is_replayed(family, section):
 )
 def test_dropout_is_replayed(ranks, family, section):
     ranks(2).run(_dropout_is_replayed, family, section)
-
-
-def _with_image():
-    pair(model=tiny("gemma3", None))[1](**batch(), pixel_values=torch.ones(1, 3, 8, 8))
-
-
-def test_multimodal_input_is_refused(ranks):
-    fails_everywhere(ranks(2), "pixel_values is image", _with_image)
 
 
 class Subclass(LlamaForCausalLM):

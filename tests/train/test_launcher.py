@@ -18,9 +18,11 @@ import pytest
 from deepspeed_alst.verifier.ranks import free_port
 from tests.commands import flags, metrics, run
 from tests.harness import ROOT
+from tests.vision import save_vlm
 
 pytestmark = pytest.mark.slow
 BIN = Path(sys.executable).parent
+EXAMPLES = ("dpo", "grpo", "distill", "reward", "value_head", "vision")
 TRAIN = ["--module", "deepspeed_alst.train"]
 ENV = {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1", "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
 
@@ -111,10 +113,10 @@ def test_two_nodes_match_one(ranks, tmp_path):
     assert metrics(tmp_path / "nodes") == pytest.approx(metrics(tmp_path / "one"), rel=1e-6)
 
 
-@pytest.mark.parametrize(
-    "name", ["train", *(pytest.param(name, marks=pytest.mark.extended) for name in ("dpo", "grpo"))]
-)
+@pytest.mark.parametrize("name", ["train", *(pytest.param(name, marks=pytest.mark.extended) for name in EXAMPLES)])
 def test_examples(tmp_path, model_folder, name):
+    if name == "vision":
+        save_vlm(model_folder := tmp_path / "model", "llava")
     config = json.loads((ROOT / "ds_configs/two_cpu_ranks.json").read_text())
     config["optimizer"]["params"]["lr"] = 0.01
     (tmp_path / "config.json").write_text(json.dumps(config))
@@ -129,6 +131,18 @@ def test_examples(tmp_path, model_folder, name):
     assert len(losses) >= 4 and all(map(math.isfinite, losses))
     assert any(losses) if name == "grpo" else losses[-1] < losses[0]
     assert name != "dpo" or losses[0] == pytest.approx(math.log(2), abs=1e-4)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", ["trl_dpo", "accelerate_loop"])
+def test_examples_for_accelerate(tmp_path, model_folder, name):
+    """On one rank, as accelerate counts no more without a GPU."""
+    config = json.loads((ROOT / "ds_configs/trainer.json").read_text()) | {"sequence_parallel": {"size": 1}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    argv = ROOT / f"examples/{name}.py", "--model", model_folder, "--config=config.json"
+    with launched(tmp_path / "log", *argv, where=["--num_gpus=1"]) as process:
+        assert process.wait(300) == 0, (tmp_path / "log").read_text()[-3000:]
+    assert len(re.findall(r"^(?:{')?loss'?:? '?\d", (tmp_path / "log").read_text(), re.MULTILINE)) == 4
 
 
 def test_package_installs_from_a_git_url_and_runs_outside_the_checkout(tmp_path):

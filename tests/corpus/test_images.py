@@ -1,0 +1,122 @@
+"""Chats with images become what the model's processor makes of them."""
+
+import argparse
+import base64
+import json
+
+import datasets
+import pytest
+import torch
+import transformers
+
+from deepspeed_alst.corpus.encode import DataOptions, Encoder
+from deepspeed_alst.corpus.packing import Corpus
+from tests.vision import chat, picture, save_vlm
+
+TALK = [*chat({"path": "pics/0.png"}, "And ", {"path": "pics/1.png"}, "?"), *chat({"path": "pics/2.png"}, answer="No.")]
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    root = tmp_path_factory.mktemp("vlm")
+    for family in ("llava", "gemma3"):
+        save_vlm(root / family, family)
+    return root
+
+
+@pytest.fixture
+def read(tmp_path, folders):
+    (tmp_path / "data/pics").mkdir(parents=True)
+    for number in range(3):
+        picture(number).save(tmp_path / f"data/pics/{number}.png")
+
+    def read(rows, model=folders / "gemma3", max_length=5000, name="data", **options):
+        if rows:
+            (tmp_path / "data/rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        flags = argparse.Namespace(**vars(DataOptions(**options)), model=str(model), trust_remote_code=False)
+        return Corpus([str(tmp_path / name)], Encoder.from_flags(flags), max_length, tmp_path / ".cache")
+
+    return read
+
+
+def same(first, second):
+    return first.keys() == second.keys() and all(torch.equal(first[key], second[key]) for key in first)
+
+
+@pytest.mark.parametrize(
+    "model", ["llava", "gemma3", pytest.param("HuggingFaceTB/SmolVLM-256M-Instruct", marks=pytest.mark.slow)]
+)
+def test_a_batch_is_the_processors(read, folders, model):
+    model = model if "/" in model else folders / model
+    batch, processor = read([{"messages": TALK}], model).batch([0]), transformers.AutoProcessor.from_pretrained(model)
+    text = processor.apply_chat_template(TALK)
+    expected = processor(
+        text=[text], images=[list(map(picture, range(3)))], return_tensors="pt", add_special_tokens=False
+    )
+    length = batch["input_ids"].shape[1]
+    assert expected["input_ids"].shape[1] - length in (0, 1)  # What follows the last stop token is left out.
+    for key in expected.keys() - {"attention_mask"}:
+        assert torch.equal(batch[key], expected[key][:, :length] if key.endswith("_ids") else expected[key]), key
+    answers = processor.tokenizer.decode(batch["labels"][batch["labels"] >= 0], skip_special_tokens=True)
+    assert answers.replace(" ", "") == "Grey.No."
+
+
+def test_every_layout_gives_the_same_batch(read, tmp_path):
+    expected = read([{"messages": chat({"path": "pics/0.png"}, "What?")}]).batch([0])
+    path, answer = tmp_path / "data/pics/0.png", {"role": "assistant", "content": "Grey."}
+    url = {
+        "type": "image_url",
+        "image_url": {"url": f"data:image/png;base64,{base64.b64encode(path.read_bytes()).decode()}"},
+    }
+    for row in [
+        {"messages": chat({"image": str(path)}, "What?")},
+        {"messages": chat({}, "What?"), "images": ["pics/0.png"]},
+        {"messages": [{"role": "user", "content": [url, "What?"]}, answer]},
+        {
+            "conversations": [{"from": "human", "value": "<image>What?"}, {"from": "gpt", "value": "Grey."}],
+            "image": "pics/0.png",
+        },
+        {"prompt": "What?", "completion": "Grey.", "image": "pics/0.png"},
+    ]:
+        assert same(read([row]).batch([0]), expected), row
+    table = datasets.Dataset.from_list([{"messages": chat({}, "What?"), "images": [picture(0)]}])
+    table.save_to_disk(tmp_path / "saved")
+    table.to_parquet(tmp_path / "table.parquet")
+    assert all(same(read(None, name=name).batch([0]), expected) for name in ("saved", "table.parquet"))
+
+
+@pytest.mark.parametrize("max_length", [18, 23, 31])
+def test_no_image_is_split(read, folders, max_length):
+    rows = [{"messages": [*chat({"path": "pics/0.png"}), *chat("Then", {"path": "pics/1.png"}), *chat("x")] * 2}]
+    corpus, whole = (read(rows, folders / "llava", length) for length in (max_length, 5000))
+    assert corpus.summary["labels"] == whole.summary["labels"] and corpus.summary["split"]
+    for row in range(len(corpus)):
+        batch = corpus.batch([row])
+        assert batch["input_ids"].numel() <= max_length
+        assert (batch["input_ids"] == 1).sum() == 16 * len(batch.get("pixel_values", ()))
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"messages": chat({"path": "pics/9.png"})}, r"the image .*pics/9.png cannot be read"),
+        ({"messages": chat({"path": "rows.jsonl"})}, r"rows.jsonl cannot be read as an image"),
+        ({"messages": chat({"path": "pics/cut.png"})}, r"cut.png cannot be read as an image"),
+        ({"messages": chat({"url": "https://example.org/a.png"})}, "Download it"),
+        ({"messages": chat({}, {}), "images": ["pics/0.png"]}, "2 places for an image, but the row lists 1"),
+        ({"messages": chat({})}, "1 places for an image, but the row lists 0"),
+        ({"messages": [{**each, "role": "assistant"} for each in chat({"path": "pics/0.png"})]}, "an answer holds an"),
+        ({"text": "A cat", "image": "pics/0.png"}, "only chats can place"),
+        ({"messages": [{"role": "user", "content": [{"type": "audio"}]}, *chat()]}, "part of the type audio"),
+    ],
+)
+def test_a_bad_row_is_named(read, tmp_path, row, message):
+    (tmp_path / "data/pics/cut.png").write_bytes((tmp_path / "data/pics/0.png").read_bytes()[:-90])
+    with pytest.raises(ValueError, match=rf"rows.jsonl.*2.*{message}"):
+        read([{"messages": chat("Hi")}, row])
+    assert read([{"messages": TALK}, row, {"messages": TALK}], skip_bad_rows=True).summary["images"] == 6
+
+
+def test_an_image_longer_than_a_row(read, folders):
+    with pytest.raises(ValueError, match="an image takes 16 tokens"):
+        read([{"messages": TALK}], folders / "llava", 17)

@@ -17,7 +17,7 @@ BASE = {
     "shape": dict(zip(TEXT, SIZES[0], strict=True)),
     "tower": dict(zip(TOWER, SIZES[1], strict=True)),
     "layers": 4 if CUDA else 32,
-    "length": 32768 if CUDA else 4096,
+    "length": 32768 if CUDA else 2048,
     "zero": {"reduce_bucket_size": 500_000},
 }
 

@@ -79,7 +79,7 @@ def read_example(
         notes.append(f"Rows without `{columns[key]}`, which --columns names")
     images = _images(fields.pop("images", None) or fields.pop("image", None)) if sees else None
     if images and layouts and layouts[0] in ("input_ids", "text"):
-        raise ValueError(f"a row with {layouts[0]} has images, which only chats can place. Give it as messages")
+        notes.append(f"Rows of `{layouts[0]}` whose images the model does not see, as only chats can place them")
     match layouts[0] if layouts else None:
         case "input_ids":
             return _tokenized(fields, vocabulary, notes)

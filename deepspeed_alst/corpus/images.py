@@ -109,8 +109,9 @@ class Images:
         from transformers.image_utils import load_image
 
         images = [load_image(Pillow.open(io.BytesIO(data))) for data in files]  # upright and in RGB
-        text = self.processor.image_token * len(images)
-        return self.processor(text=[text], images=[images], return_tensors="pt", **options)
+        # Each as a sample of its own, since some processors size an image by how many its sample has.
+        texts, samples = [self.processor.image_token] * len(images), [[each] for each in images]
+        return self.processor(text=texts, images=samples, padding=True, return_tensors="pt", **options)
 
 
 def _bytes_of(source: Any, folder: Path) -> tuple[bytes, str]:

@@ -28,7 +28,7 @@ class Sampling:
     def __init__(self, trainer: Any, replicas: Replicas, models: Sequence[PreparedModel]) -> None:
         self._trainer, self._replicas, self._models = trainer, replicas, models
         self._passes: collections.Counter[int] = collections.Counter()
-        self._stopped = False
+        self._stopped, self._has_prompts = False, True
 
     def take_over_rollouts(self) -> None:
         """For GRPO, RLOO and Distillation."""
@@ -58,9 +58,20 @@ class Sampling:
         with ExitStack() as stack:
             stack.enter_context(trl.replaced(type(self._trainer), "gather", self._replicas.gather))
             stack.enter_context(trl.replaced(type(self._trainer), "gather_object", self._replicas.gather_object))
-            return roll_out(*args)
+            self._has_prompts = False
+            try:
+                return roll_out(*args)
+            except Exception as error:
+                if not self._has_prompts:  # An environment failed, on a first rank alone.
+                    gather_or_raise(world_group(), error)
+                raise
 
     def _generate(self, generate: Callable[..., Any], prompts: Any) -> Any:
+        if not self._has_prompts:
+            self._has_prompts = True
+            gather_or_raise(world_group(), None)
+        if getattr(self._trainer, "environment_factories", None):  # Their observations are part of the prompts.
+            prompts[:] = share_first(prompts, self._replicas.members)
         with trl.weights_gathered(self._trainer):
             outcome = self._attempt(functools.partial(generate, prompts))
         # The dict holds a rollout's extra fields. Only reward functions read those, and they may not pickle.

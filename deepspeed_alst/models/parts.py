@@ -103,7 +103,8 @@ def _find_head(model: PreTrainedModel) -> tuple[nn.Module, HeadKind]:
     for kind in (kind for kind in (HeadKind.POOLED, HeadKind.TOKEN) if name.endswith(kind.value)):
         backbone = backbone_of(model)
         heads = [child for child in model.children() if child is not backbone and list(child.parameters())]
-        if len(heads) == 1:
+        # Encoders' classifiers, which have other names, pool the first token.
+        if len(heads) == 1 and (kind is HeadKind.TOKEN or hasattr(model, "score")):
             return heads[0], kind
     if name.endswith(HeadKind.NONE.value) and model.base_model is model:
         return nn.Identity(), HeadKind.NONE

@@ -141,8 +141,8 @@ class PreparedModel:
             error = caught
         reports = _check_same_batch(call, group, topology.sequence.size, error, [bool(obstacle), has_media, *request])
         requests, self.state.gathers_mixers = [each[2:] for each in reports], any(each[0] for each in reports)
-        # Replicas that did not compare their batches must still gather ZeRO-3's weights equally often.
-        unsure = group.size < self.mpu.world.size and has_zero_hooks(model)
+        # Replicas that did not compare their batches must still gather and reduce the tower's weights alike.
+        unsure = group.size < self.mpu.world.size and (with_backward or has_zero_hooks(model))
         inputs.runs_tower = unsure or any(each[1] for each in reports)
         self._say_if_gathered(obstacle)
         plan = (

@@ -23,7 +23,8 @@ from deepspeed_alst.tiling.gradients import GradientSums
 from deepspeed_alst.tiling.rerun import ModuleState, RngState
 from deepspeed_alst.trees import tensors_in
 from deepspeed_alst.upstream.patching import patch_attribute
-from deepspeed_alst.upstream.transformers import install_recording_hooks
+from deepspeed_alst.upstream.torch import copy_hooks, with_hooks
+from deepspeed_alst.upstream.transformers import install_recording_hooks, is_input_gradient_hook
 from deepspeed_alst.zero.hooks import call_gathered, gradients_held, parameters_of
 
 _KNOWN_FIELDS = ("pooler_output", "deepstack_features", "last_hidden_state", "hidden_states", "attentions")
@@ -97,9 +98,9 @@ class TowerPass:
                     sums.add(slice(0), [], [features], [seed], fresh=True)
                     del features
         _, grads, undeclared = sums.take()
-        if undeclared:
+        if any(isinstance(each, torch.nn.Parameter) for each in undeclared):
             raise ValueError("The tower uses weights of the decoder, which only the ranks with images would train.")
-        return grads
+        return grads[: len(self._weights)]
 
     def _encode_and_send(self, name: str) -> Tensor | None:
         media, group = self._media[name], self._layout.topology.sequence
@@ -150,10 +151,12 @@ class TowerPass:
 
     @contextmanager
     def _recomputing(self) -> Iterator[None]:
+        """As our plan says. transformers' own checkpointing would also build a graph through frozen layers."""
+        parts = [part for each in self._tower.modules for part in each.modules()]
         with ExitStack() as stack:
-            stack.enter_context(
-                without_own_checkpointing(part for each in self._tower.modules for part in each.modules())
-            )
+            stack.enter_context(without_own_checkpointing(parts))
+            for part in parts:
+                stack.enter_context(with_hooks(part, copy_hooks(part, without=is_input_gradient_hook)))
             for layer in self._tower.layers if self._plan.recomputes_layers and torch.is_grad_enabled() else ():
                 forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
                 stack.enter_context(patch_attribute(layer, "forward", forward))

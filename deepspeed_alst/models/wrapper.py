@@ -31,14 +31,14 @@ class Wrapper:
 
     def hook_weights(self) -> bool:
         """Also those that were added or unfrozen since the last pass. Returns whether it acts."""
-        self._active = self._active or any(param.requires_grad for param in outer_weights(self._root, self._model))
+        self._active = self._active or any(param.requires_grad for param in _outer_weights(self._root, self._model))
         for param in self._root.parameters() if self._active else ():
             if param.requires_grad and not any(isinstance(hook, _Divide) for hook in gradient_hooks(param).values()):
                 param.register_hook(_Divide(self._size))
         return self._active
 
 
-def outer_weights(root: nn.Module, model: PreTrainedModel) -> list[nn.Parameter]:
+def _outer_weights(root: nn.Module, model: PreTrainedModel) -> list[nn.Parameter]:
     """PEFT's prompts are none: they only come before the model, where each rank gets its share of their gradient."""
     inner = [model, getattr(root, "prompt_encoder", model)]
     known = {id(param) for part in inner for param in part.parameters()}
@@ -47,7 +47,7 @@ def outer_weights(root: nn.Module, model: PreTrainedModel) -> list[nn.Parameter]
 
 def is_wrapped(model: PreTrainedModel) -> bool:
     """Whether a pass must go through `entering` and `leaving`."""
-    return torch.is_grad_enabled() and _ATTRIBUTE in vars(model) and vars(model)[_ATTRIBUTE].hook_weights()
+    return _ATTRIBUTE in vars(model) and vars(model)[_ATTRIBUTE].hook_weights() and torch.is_grad_enabled()
 
 
 def entering(embeddings: Tensor, group: Group) -> Tensor:

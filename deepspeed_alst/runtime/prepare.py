@@ -17,7 +17,7 @@ from deepspeed_alst.models.attention import choose_kernels
 from deepspeed_alst.models.families import check_model
 from deepspeed_alst.models.parts import HeadKind, find_parts, language_model
 from deepspeed_alst.models.prepared import PreparedModel
-from deepspeed_alst.models.wrapper import Wrapper, outer_weights
+from deepspeed_alst.models.wrapper import Wrapper
 from deepspeed_alst.parallel.collectives import gather_objects, raise_on_all_ranks
 from deepspeed_alst.parallel.groups import local_device, world_group
 from deepspeed_alst.parallel.mpu import Mpu, start_distributed
@@ -49,7 +49,7 @@ def prepare(model: nn.Module, config: ConfigSource) -> Mpu:
     mpu = Mpu(settings, config)
     mpu.has_prompt = any(hasattr(part, "prompt_encoder") for part in model.modules())
     mpu.predicts_tokens = find_parts(inner).head_kind is HeadKind.LANGUAGE
-    if settings.size > 1 and outer_weights(model, inner):
+    if settings.size > 1 and model is not inner:
         Wrapper(model, inner, settings.size)
     PreparedModel(inner, mpu, PassChecks(model, mpu, uses_fp16(config)), Budget(model, mpu), kernels)
     _show_log()

@@ -49,6 +49,11 @@ def install_recording_hooks(module: torch.nn.Module) -> None:
             maybe_install_capturing_hooks(part)
 
 
+def is_input_gradient_hook(hook: Any) -> bool:
+    """That of `enable_input_require_grads`, which gradient checkpointing puts on every embedding."""
+    return getattr(hook, "__name__", None) == "make_inputs_require_grads"
+
+
 def active_recordings() -> dict[str, list[Any]]:
     """The lists that the model's hooks add outputs to, such as router logits."""
     return _active_collector.get() or {}

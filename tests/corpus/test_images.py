@@ -55,6 +55,9 @@ def test_a_batch_is_the_processors(read, folders, model):
     )
     length = batch["input_ids"].shape[1]
     assert expected["input_ids"].shape[1] - length in (0, 1)  # What follows the last stop token is left out.
+    if "pixel_attention_mask" in batch:  # Its tiles are padded by sample, with black ones.
+        real = batch["pixel_values"].flatten(2).any(2)
+        batch |= {key: batch[key][real][None] for key in batch if key.startswith("pixel")}
     for key in expected.keys() - {"attention_mask"}:
         assert torch.equal(batch[key], expected[key][:, :length] if key.endswith("_ids") else expected[key]), key
     answers = processor.tokenizer.decode(batch["labels"][batch["labels"] >= 0], skip_special_tokens=True)
@@ -106,7 +109,6 @@ def test_no_image_is_split(read, folders, max_length):
         ({"messages": chat({}, {}), "images": ["pics/0.png"]}, "2 places for an image, but the row lists 1"),
         ({"messages": chat({})}, "1 places for an image, but the row lists 0"),
         ({"messages": [{**each, "role": "assistant"} for each in chat({"path": "pics/0.png"})]}, "an answer holds an"),
-        ({"text": "A cat", "image": "pics/0.png"}, "only chats can place"),
         ({"messages": [{"role": "user", "content": [{"type": "audio"}]}, *chat()]}, "part of the type audio"),
     ],
 )
@@ -115,6 +117,11 @@ def test_a_bad_row_is_named(read, tmp_path, row, message):
     with pytest.raises(ValueError, match=rf"rows.jsonl.*2.*{message}"):
         read([{"messages": chat("Hi")}, row])
     assert read([{"messages": TALK}, row, {"messages": TALK}], skip_bad_rows=True).summary["images"] == 6
+
+
+def test_text_rows_are_read_without_their_images(read):
+    corpus = read([{"text": "A cat", "image": "https://example.org/a.png"}])
+    assert not corpus.summary["images"] and "only chats can place" in corpus.describe()
 
 
 def test_an_image_longer_than_a_row(read, folders):

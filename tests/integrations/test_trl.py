@@ -88,6 +88,16 @@ def broken_rollout(prompts, trainer):
     return rollout(prompts, trainer)
 
 
+class Observing:
+    def reset(self, **row):
+        return string.ascii_lowercase[torch.randint(26, ())]
+
+
+class Crashing:
+    def reset(self, **row):
+        raise OSError("The sandbox is down.")
+
+
 def _arguments(name, models, options):
     """What the trainer takes besides the model and its config, which gets what is left of `options`."""
     given = {"processing_class": transformers.AutoTokenizer.from_pretrained(models / "policy")}
@@ -103,6 +113,10 @@ def _arguments(name, models, options):
         rows = rows.add_column("teacher_id", ["a" if at % 5 else "b" for at in range(len(rows))])
     if options.pop("lora", False):
         given["peft_config"] = peft.LoraConfig(r=3, target_modules="all-linear", init_lora_weights=False)
+    if "environment_factory" in options:
+        given["environment_factory"] = options.pop("environment_factory")
+        given["processing_class"].chat_template = trl.chat_template_utils.qwen3_chat_template
+        rows = rows.map(lambda row: {"prompt": [{"role": "user", "content": row["prompt"]}]})
     if "rollout_func" in options:
         given["rollout_func"] = options.pop("rollout_func")
     return {**given, "train_dataset": rows, "eval_dataset": rows.select(range(6))}
@@ -154,7 +168,7 @@ CASES = [
     more("KTO", 2, {"lora": True}),
     ("GRPO", 3, {"steps_per_generation": 1, "entropy_coef": 0.1, "temperature": 0.8}),
     more("GRPO", 2, {"rollout_func": rollout, "generation_batch_size": 16, "loss_type": "grpo"}),
-    ("RLOO", 1, {}),
+    more("RLOO", 1, {}),
     ("Reward", 3, {}),
     ("GKD", 3, {"seq_kd": True}),
     ("Distillation", 3, {"beta": 0.3, "temperature": 0.8, "two_teachers": True}),
@@ -163,12 +177,13 @@ CASES = [
     more("DPO", 2, {"section": {"tiled_mlp": None}}),
     more("DPO", 2, {"precompute_ref_log_probs": True}),
     more("DPO", 3, {"sync_ref_model": True, "ref_model_sync_steps": 1, "section": {"ring_size": 2}}),
-    ("KTO", 2, {}),
+    more("KTO", 2, {}),
     more("KTO", 3, {"precompute_ref_log_probs": True}),
     more("GRPO", 3, {"rollout_func": rollout}),
     more("GRPO", 3, {"lora": True, "num_iterations": 2, "top_entropy_quantile": 0.73}),
     more("GRPO", 0, {"model": "gpt2", "scale_rewards": "batch", "loss_type": "bnpo", "log_completions": True}),
     more("GRPO", 2, {"cast_lm_head_to_fp32": True, "section": {"disable_in_eval": True}}),
+    more("GRPO", 3, {"environment_factory": Observing}),
     more("GMPO", 2, {}),
     more("RLOO", 3, {"lora": True, "normalize_advantages": True}),
     more("Reward", 2, {"lora": True, "center_rewards_coefficient": 0.1}),
@@ -200,6 +215,7 @@ def test_updates_and_metrics_equal_the_plain_trainers(ranks, models, tmp_path, n
         (2, {"num_generations": 16}, "sample 8 completions at a time"),
         (2, {"reward": broken_reward}, "returned 1 rewards"),
         (3, {"rollout_func": broken_rollout}, "The sampler is down"),
+        more(3, {"environment_factory": Crashing}, "The sandbox is down"),
         more(3, {"rollout_func": rollout, "ds3_gather_for_generation": False}, "ZeRO-3 has partitioned"),
     ],
     ids=lambda v: "+".join(v) if type(v) is dict else "",

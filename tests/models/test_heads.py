@@ -150,6 +150,7 @@ def _prepare(kind, family):
 
 
 def test_other_heads_are_refused(ranks):
+    fails_everywhere(ranks(2), "The head of Electra", _prepare, POOLED, "electra")
     fails_everywhere(ranks(2), "not its head's results", _mean_pooled)
     fails_everywhere(ranks(2), "The head of Llama", _prepare, transformers.AutoModelForQuestionAnswering, "llama")
 
@@ -203,9 +204,9 @@ def _value_head(whole):
     plain = nn.ModuleDict({"lm": build(tiny()), "value": nn.Linear(64, 1)})
     module = copy.deepcopy(plain)
     if whole:
-        module["value"].requires_grad_(False)
+        value = module.pop("value")
         deepspeed_alst.prepare(module, ds_config())
-        module["value"].requires_grad_(True)
+        module["value"] = value
         module = copy.deepcopy(module)
     else:
         deepspeed_alst.prepare(module["lm"], ds_config())
@@ -214,7 +215,7 @@ def _value_head(whole):
     same_gradients(plain, module, loss)
 
 
-@pytest.mark.parametrize("whole", [True, False], ids=["unfrozen later and copied", "divided by hand"])
+@pytest.mark.parametrize("whole", [True, False], ids=["added later and copied", "divided by hand"])
 def test_a_value_head(ranks, whole):
     ranks(2).run(_value_head, whole)
 

@@ -52,7 +52,10 @@ def _updates(family, stage, size=2, adapt=None, **section):
         Tower.of(plain).stacks[0].requires_grad_(False)
     plain = with_lora(plain) if adapt == "lora" else plain
     model, start, replicas = copy.deepcopy(plain), weights(plain), dist.get_world_size() // size
+    model.gradient_checkpointing_enable()  # as trainers do
     engine = start_engine(model, ds_config(size, stage, accumulate=2 // replicas, **section))
+    if adapt == "eval":
+        engine.eval()  # as `from_pretrained` leaves a model
     for each in engine.optimizer.param_groups:
         each["lr"] = 0.05
     losses, _ = train(engine, [batch for batch, _ in batches])
@@ -74,8 +77,9 @@ def _updates(family, stage, size=2, adapt=None, **section):
         (2, "qwen2_5_vl", 2, {"ring_size": 2}),
         (2, "gemma3", 3, {"ring_size": 2, "adapt": "lora"}),
         (2, "llava", 1, {"adapt": "frozen", "activation_checkpointing": True}),
-        (2, "qwen3_5", 0, {}),
+        more(2, "qwen3_5", 0, {}),
         more(4, "gemma3", 2, {}),
+        more(4, "llava", 2, {"adapt": "eval"}),
         more(4, "gemma3", 0, {"size": 4, "ring_size": 2}),
         more(4, "llava", 3, {}),
         more(4, "llava", 3, {"adapt": "frozen"}),
@@ -167,6 +171,7 @@ def _within(limit):
     return ledger.peak
 
 
+@pytest.mark.extended
 def test_the_tower_obeys_the_budget(ranks):
     ample = max(ranks(2).run(_within, None))
     for limit in (ample // 4,):

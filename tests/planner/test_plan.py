@@ -184,3 +184,11 @@ def test_mistakes(capsys, tmp_path):
         with pytest.raises(SystemExit):
             command(*flags)
         assert message in capsys.readouterr().err
+
+
+@pytest.mark.extended
+def test_images_are_counted():
+    model, cluster = AutoConfig.for_model("qwen3_vl"), Cluster(8, 80 * 2**30)
+    config = {"bf16": {"enabled": True}, "zero_optimization": {"stage": 3}, "sequence_parallel": {"size": 8}}
+    text, pages = (Estimator(model, cluster, None, patches).memory(config, 8192)["device"] for patches in (None, 4096))
+    assert "images" not in text and pages["images"] >= 1024 * 4 * model.text_config.hidden_size * 2

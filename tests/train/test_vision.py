@@ -75,6 +75,7 @@ def _sft(model_folder, folder, ours):
     return {name: change.tolist() for name, change in since(start, model).items()}
 
 
+@pytest.mark.extended
 def test_trl_sft(ranks, tmp_path):
     save_vlm(tmp_path / "model", "gemma3")
     runs = [ranks(world).run(_sft, tmp_path / "model", tmp_path / "out", world == 4)[0] for world in (4, 2)]

@@ -9,6 +9,7 @@ import transformers
 
 from deepspeed_alst.upstream import transformers as upstream
 from tests.harness import batch, build, tiny
+from tests.vision import vlm
 
 
 def test_attn_implementation_internal():
@@ -61,3 +62,14 @@ def test_active_collector():
 def test_methods_that_we_replace_are_called(owner, name, parameters):
     assert list(inspect.signature(getattr(owner, name)).parameters)[1:] == parameters
     assert f"self.{name}(" in inspect.getsource(inspect.getmodule(owner))
+
+
+def test_the_hooks_that_a_tower_gets():
+    model = vlm("llava")
+    tower = model.model.vision_tower
+    upstream.install_recording_hooks(tower)
+    before = [dict(part._forward_hooks) for part in tower.modules()]
+    model.model.get_image_features(torch.ones(1, 3, 16, 16))
+    assert any(before) and before == [dict(part._forward_hooks) for part in tower.modules()]
+    model.gradient_checkpointing_enable()
+    assert any(map(upstream.is_input_gradient_hook, tower.get_input_embeddings()._forward_hooks.values()))

@@ -149,8 +149,9 @@ def _fit(name, models, folder, ours, stage, model="policy", section=None, **opti
         **{"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "no", **options},
     }
     sizes = [] if name == "Reward" else watch_logits(model)
+    start = None if "peft_config" in given else weights(model)  # Precomputing partitions them under ZeRO-3.
     trainer = kind(model=model, args=config_class(**arguments), **given)
-    trainer.rolled_out, start = 0, weights(trainer.model)
+    trainer.rolled_out, start = 0, start or weights(trainer.model)
     trainer.train()
     if ours and name not in ("Reward", "ORPO", "CPO"):
         assert 0 < max(sizes) <= TILE, sizes

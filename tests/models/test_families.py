@@ -169,7 +169,8 @@ def test_more_ranks_than_heads_names_a_ring_size(ranks):
 
 def test_table_and_docs_agree():
     page = (ROOT / "docs/models.md").read_text()
-    documented = {line.split(" | ")[1] for line in page.splitlines() if " | exact (" in line}
+    rows = [line.split(" | ") for line in page.splitlines() if line.count(" | ") >= 2]
+    documented = {row[1] for row in rows if row[2].startswith("exact (")}
     assert documented == {name for name, verdict in verdicts().items() if verdict == "exact"}
     assert len(documented) >= 80
 

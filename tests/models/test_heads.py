@@ -247,6 +247,10 @@ FAMILIES = [
 ]
 
 
+# `AutoModel` builds no bare decoder from their default configs.
+FAMILIES = [family for family in FAMILIES if family not in ("emu3", "gemma3n", "llama4")]
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize(
     ("kind", "family"), [(kind, each) for kind in NAMES for each in FAMILIES if each in NAMES[kind]]

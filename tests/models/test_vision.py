@@ -119,6 +119,21 @@ def test_logits_logprobs_and_given_positions(ranks):
     ranks(2).run(_results)
 
 
+def _in_bf16(family):
+    plain = vlm(family, 2)
+    rows, model = Samples(plain).document(2, "image", 3, "image", 9), copy.deepcopy(plain).bfloat16()
+    config = ds_config(2, 3, top={"bf16": {"enabled": True}}, activation_checkpointing=True)
+    start, engine = weights(plain.bfloat16().float()), start_engine(model, config)
+    train(engine, [rows])
+    assert_close(since(start, model), oracle(plain, [[rows]], loss_apart)[0], 0.3)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("family", ["qwen3_vl", "llava"])
+def test_in_bf16(ranks, family):
+    ranks(2).run(_in_bf16, family)
+
+
 def _rows_of_images():
     plain, model, samples = _pair("idefics3")
     rows = padded(

@@ -2,7 +2,7 @@
 
 Each archive was made on two CPU ranks, those of version 1 by commit 4fb5a15. It has a model, data, and for each run its
 config, its folder after step 2, and in `NAME-unbroken` the metrics of all five steps. The chats have weight decay, and
-rows and files that the two versions label differently.
+rows and files that the two versions label differently. `tower_v1` trained a Qwen3.5 without its tower.
 """
 
 import contextlib
@@ -18,6 +18,7 @@ RUNS = {
     "zero2": ["--data=data.jsonl"],
     "zero3-lora": ["--data=data.jsonl", "--lora-rank=2"],
     "chats": ["--data=data", "--save-every=1"],
+    "whole": ["--data=data.jsonl"],
 }
 
 
@@ -29,7 +30,15 @@ def _resume(folder, name, *more):
 
 @pytest.mark.parametrize("with_packed_data", [True, False])
 @pytest.mark.parametrize(
-    ("archive", "name"), [("runs_v1", "zero2"), ("runs_v1", "zero3-lora"), ("chats_v1", "chats"), ("chats_v2", "chats")]
+    ("archive", "name"),
+    [
+        ("runs_v1", "zero2"),
+        ("runs_v1", "zero3-lora"),
+        ("chats_v1", "chats"),
+        ("chats_v2", "chats"),
+        ("tower_v1", "whole"),
+        ("images_v3", "whole"),
+    ],
 )
 def test_saved_runs(ranks, tmp_path, archive, name, with_packed_data):
     shutil.unpack_archive(Path(__file__).with_name(f"{archive}.tar.xz"), tmp_path)

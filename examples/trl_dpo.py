@@ -9,7 +9,7 @@ from deepspeed_alst import SequenceParallelMixin
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-parser.add_argument("--config", default="ds_configs/trainer.json")
+parser.add_argument("--config", default="examples/trainer.json")
 parser.add_argument("--steps", type=int, default=4)
 parser.add_argument("--local_rank")
 args = parser.parse_args()

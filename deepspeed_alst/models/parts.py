@@ -109,8 +109,8 @@ def _find_head(model: PreTrainedModel) -> tuple[nn.Module, HeadKind]:
     if name.endswith(HeadKind.NONE.value) and model.base_model is model:
         return nn.Identity(), HeadKind.NONE
     raise ValueError(
-        f"The head of {name} cannot be sharded. Load the model with AutoModelForCausalLM, "
-        "AutoModelForSequenceClassification or AutoModelForTokenClassification, or wrap AutoModel in your own module."
+        f"The head of {name} cannot be sharded. Use a language model, a classifier with one linear head that reads "
+        "each token or the last, or your own module around AutoModel."
     )
 
 

@@ -44,7 +44,7 @@ def same(first, second):
 
 
 @pytest.mark.parametrize(
-    "model", ["llava", "gemma3", pytest.param("HuggingFaceTB/SmolVLM-256M-Instruct", marks=pytest.mark.slow)]
+    "model", ["llava", "gemma3", pytest.param("HuggingFaceTB/SmolVLM-256M-Instruct", marks=pytest.mark.extended)]
 )
 def test_a_batch_is_the_processors(read, folders, model):
     model = model if "/" in model else folders / model

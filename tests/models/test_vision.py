@@ -74,7 +74,7 @@ def _updates(family, stage, size=2, adapt=None, **section):
     ("world", "family", "stage", "options"),
     [
         (4, "qwen3_vl", 3, {"activation_checkpointing": True}),
-        (2, "qwen2_5_vl", 2, {"ring_size": 2}),
+        more(2, "qwen2_5_vl", 2, {"ring_size": 2}),
         (2, "gemma3", 3, {"ring_size": 2, "adapt": "lora"}),
         (2, "llava", 1, {"adapt": "frozen", "activation_checkpointing": True}),
         more(2, "qwen3_5", 0, {}),

@@ -137,7 +137,7 @@ def test_examples(tmp_path, model_folder, name):
 @pytest.mark.parametrize("name", ["trl_dpo", "accelerate_loop"])
 def test_examples_for_accelerate(tmp_path, model_folder, name):
     """On one rank, as accelerate counts no more without a GPU."""
-    config = json.loads((ROOT / "ds_configs/trainer.json").read_text()) | {"sequence_parallel": {"size": 1}}
+    config = json.loads((ROOT / "examples/trainer.json").read_text()) | {"sequence_parallel": {"size": 1}}
     (tmp_path / "config.json").write_text(json.dumps(config))
     argv = ROOT / f"examples/{name}.py", "--model", model_folder, "--config=config.json"
     with launched(tmp_path / "log", *argv, where=["--num_gpus=1"]) as process:

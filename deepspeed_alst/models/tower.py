@@ -16,7 +16,7 @@ from deepspeed_alst.models.families import BY_FRAME, EXACT, media_verdict
 from deepspeed_alst.models.media import PIXELS, Media, arguments_of
 from deepspeed_alst.models.parts import find_parts
 from deepspeed_alst.upstream.deepspeed import whole_shape
-from deepspeed_alst.upstream.transformers import attention_name
+from deepspeed_alst.upstream.transformers import attention_name, install_recording_hooks
 from deepspeed_alst.zero.hooks import parameters_of
 
 FEATURES = "mm_encoder_outputs"  # the argument by which a model takes the tower's results in place of pixels
@@ -93,6 +93,8 @@ class Tower:
             if "input_ids" not in call:
                 raise ValueError(f"{name} needs input_ids, which show where its features go. Drop inputs_embeds.")
             self._check_norms()
+            for module in self.modules:  # Before the model is checked, which new hooks would bring on again.
+                install_recording_hooks(module)
             given = {name: call[name]} | {key: call[key] for key in arguments_of(encoder)[1:] if key in call}
             marked = call["input_ids"].cpu() == self.placeholder(modality)
             if (marked & ~documents.real).any():

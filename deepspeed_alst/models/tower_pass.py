@@ -24,9 +24,10 @@ from deepspeed_alst.tiling.rerun import ModuleState, RngState
 from deepspeed_alst.trees import tensors_in
 from deepspeed_alst.upstream.patching import patch_attribute
 from deepspeed_alst.upstream.torch import copy_hooks, with_hooks
-from deepspeed_alst.upstream.transformers import install_recording_hooks, is_input_gradient_hook
+from deepspeed_alst.upstream.transformers import is_input_gradient_hook
 from deepspeed_alst.zero.hooks import call_gathered, gradients_held, parameters_of
 
+_CPU_PATCHES = 1024  # More would only leave the cache.
 _KNOWN_FIELDS = ("pooler_output", "deepstack_features", "last_hidden_state", "hidden_states", "attentions")
 
 
@@ -70,8 +71,6 @@ class TowerPass:
         self._weights = [param for param in parameters_of(tower.modules) if param.requires_grad]
         self._keeps = plan.keeps_graph and torch.is_grad_enabled() and bool(self._weights)
         self._routes: dict[str, _Route] = {}
-        for module in tower.modules:
-            install_recording_hooks(module)
 
     def run(self, device: torch.device) -> tuple[Tensor, dict[str, Any]]:
         """All of this shard's features, and the same as the tower's output for each modality. Collective."""
@@ -104,7 +103,8 @@ class TowerPass:
 
     def _encode_and_send(self, name: str) -> Tensor | None:
         media, group = self._media[name], self._layout.topology.sequence
-        chunks = media.chunks(media.share(group.rank, group.size), self._plan.patches)
+        most = min(self._plan.patches, _CPU_PATCHES) if self._device.type == "cpu" else self._plan.patches
+        chunks = media.chunks(media.share(group.rank, group.size), most)
         parts, form, fault = [], None, None
         try:
             with torch.set_grad_enabled(self._keeps):

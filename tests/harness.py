@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 from pathlib import Path
 
 import deepspeed
@@ -9,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from deepspeed.utils import safe_get_full_fp32_param
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig
 
 import deepspeed_alst
@@ -194,6 +196,26 @@ def gradients(model, loss, summed=False):
 
 def same_gradients(plain, prepared, loss_of):
     assert_close(gradients(prepared, loss_of(prepared), summed=True), gradients(plain, loss_of(plain)))
+
+
+class Shapes(TorchDispatchMode):
+    """Inside `with`, `made` gets the shape of each floating-point result, and `products` the sides of each product."""
+
+    def __init__(self):
+        super().__init__()
+        self.made, self.products = set(), []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and result.is_floating_point() and not result.is_meta:
+            self.made.add(tuple(result.shape))
+            if operator.overloadpacket.__name__ in ("mm", "addmm", "addmm_"):
+                self.products.append((*args[-2].shape, args[-1].shape[1]))
+        return result
+
+    def rows(self, width):
+        """How many vectors of this width the results had."""
+        return {math.prod(shape[:-1]) for shape in self.made if shape[-1:] == (width,)}
 
 
 def watch_logits(model):

@@ -15,7 +15,7 @@ TEMPLATE = (
 
 
 def vlm(family, layers=None, **vision):
-    config = shrink(transformers.AutoConfig.for_model(family))
+    config = shrink(transformers.AutoConfig.for_model(family, **({"vision_config": {}} if "gemma4" in family else {})))
     config.vision_config.update(vision)
     if layers:
         text = config.text_config
@@ -45,6 +45,20 @@ def save_vlm(folder, family):
         processor = transformers.LlavaProcessor(
             pixels, tokenizer, 4, "default", template, num_additional_image_tokens=1
         )
+    elif family.startswith("qwen"):
+        sizes = {"patch_size": 4, "size": {"shortest_edge": 64, "longest_edge": 1024}}
+        names = {"image_token": "<image>", "video_token": "<video>", "vision_start_token": "<boi>"}
+        tokenizer = letter_tokenizer(
+            ["<pad>", "<image>", "<video>", "</s>", "<boi>", "<eoi>"], vision_end_token="<eoi>", **names
+        )
+        kind = "Qwen2_5_VL" if family == "qwen2_5_vl" else "Qwen3VL"
+        videos = transformers.Qwen2VLVideoProcessor if family == "qwen2_5_vl" else transformers.Qwen3VLVideoProcessor
+        processor = getattr(transformers, f"{kind}Processor")(
+            transformers.Qwen2VLImageProcessor(**sizes),
+            tokenizer,
+            videos(**sizes),
+            chat_template=TEMPLATE.replace("MARK", "'<boi><image><eoi>'"),
+        )
     else:
         pixels = transformers.Gemma3ImageProcessorPil(size={"height": 16, "width": 16})
         names = {"image_token": "<image>", "boi_token": "<boi>", "eoi_token": "<eoi>"}
@@ -53,7 +67,7 @@ def save_vlm(folder, family):
             TEMPLATE.replace("MARK", "'<boi>'"),
         )
         processor = transformers.Gemma3Processor(pixels, tokenizer, template, image_seq_length=4)
-    vlm(family, 2).save_pretrained(folder)
+    vlm(family, 3 if family == "qwen3_vl" else 2).save_pretrained(folder)
     processor.save_pretrained(folder)
     return processor
 

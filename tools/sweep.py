@@ -20,6 +20,7 @@ VISION = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 # What a family's config cannot be made without, or has no tower without.
 NEEDED = {
     "gemma4_assistant": {"text_config": {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}},
+    "gemma4_unified": {"vision_config": {}},
     "gemma4": {"vision_config": {}, "text_config": {"use_bidirectional_attention": "vision"}},
 }
 

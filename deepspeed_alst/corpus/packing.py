@@ -75,6 +75,14 @@ class PackedRows:
             batch |= self.images.inputs(files, ids[None])
         return batch
 
+    def largest_image(self) -> dict[str, Any]:
+        """What the model takes, beside tokens, for the image that has the most. Empty if there is none."""
+        if not (self.images and self.summary.get("images")):
+            return {}
+        spans = np.load(self.folder / "images.npy", "r")[:, :2]
+        files = self._files(spans[[np.diff(spans).argmax()]])
+        return self.images.inputs(files, torch.empty(1, 0))
+
     def _files(self, pieces: np.ndarray) -> list[bytes]:
         """Of the images in these pieces."""
         if not self.summary.get("images"):

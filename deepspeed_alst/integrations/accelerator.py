@@ -14,6 +14,7 @@ from accelerate.utils import recursively_apply
 from torch import Tensor
 
 from deepspeed_alst.config import SECTION, Settings, load_config, read_settings
+from deepspeed_alst.integrations.pixels import prepare_loader
 from deepspeed_alst.parallel.collectives import gather_objects
 from deepspeed_alst.parallel.groups import strided_group, world_group
 from deepspeed_alst.parallel.mpu import start_distributed
@@ -103,6 +104,7 @@ def attach(accelerator: Any, replicas: Replicas, start_engine: Callable[..., Any
         accelerator.replicas, accelerator.gather, accelerator.reduce = replicas, replicas.gather, replicas.reduce
     else:
         set_device_mesh(accelerator, _Mesh(replicas.members.size))
+    accelerator.prepare_data_loader = functools.partial(prepare_loader, accelerator.prepare_data_loader)
     wrap_engine_setup(accelerator, functools.partial(_set_up_engine, accelerator, start_engine, as_processes))
     accelerator.gather_for_metrics = functools.partial(
         _for_metrics, accelerator, replicas, accelerator.gather_for_metrics

@@ -1,6 +1,7 @@
 """The transformers Trainer, with one replica where it would have one device."""
 
 import functools
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
@@ -13,6 +14,7 @@ from deepspeed_alst.batch.loader import count_labels
 from deepspeed_alst.config import SECTION, Settings, load_config
 from deepspeed_alst.integrations.accelerator import Replicas, attach, launch_settings
 from deepspeed_alst.integrations.distillation import gkd_loss
+from deepspeed_alst.integrations.pixels import moved_but_for_pixels
 from deepspeed_alst.integrations.smoothing import TiledSmoother
 from deepspeed_alst.integrations.trl import TrlSupport
 from deepspeed_alst.models.parts import language_model
@@ -106,6 +108,11 @@ class SequenceParallelMixin(TrainerHooks):
                     patch_attribute(mpu, "settings", mpu.settings.model_copy(update={"tiled_loss": False}))
                 )
             return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)  # type: ignore[misc]
+
+    def move_input(self: Any, data: Any, move: Callable[[Any], Any]) -> Any:
+        if self._trl.samples or not self.is_deepspeed_enabled:  # Sampling needs all pixels on one device.
+            return move(data)
+        return moved_but_for_pixels(data, move, self.accelerator.state.deepspeed_plugin.hf_ds_config.dtype())
 
     def recount_items(self: Any, count: Any, batches: list[Any], device: torch.device) -> Tensor | None:
         """Counts what is scored: no label across documents, and documents if the loss is by sample."""

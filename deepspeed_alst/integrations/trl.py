@@ -37,6 +37,7 @@ class TrlSupport:
             raise ValueError(f"TRL's {name} cannot be combined with {SECTION}. These can: {', '.join(EXACT)}.")
         self.counts_replicas = not {*self._names} <= {*_BY_RANKS}
         self._rolls_out = bool({*self._names} & {*_ROLLING_OUT})
+        self.samples = self._rolls_out or "GKDTrainer" in self._names
         self._fused_heads: dict[nn.Module, FusedHead] = {}
         self._models: list[PreparedModel] = []
         self._sampling: Sampling | None = None
@@ -57,7 +58,7 @@ class TrlSupport:
 
     def check(self, args: Any, settings: Settings, replicas: Replicas) -> None:
         """Raise `ValueError` for an option that cannot be exact. The batch of rollouts is counted by replicas."""
-        if self._rolls_out or "GKDTrainer" in self._names:
+        if self.samples:
             self._sampling = Sampling(self._trainer, replicas, self._models)
         if {*self._names} - {"ORPOTrainer", "CPOTrainer"} and settings.loss_reduction != "token":
             raise ValueError(f'TRL reduces the loss itself. Set {SECTION}.loss_reduction to "token".')

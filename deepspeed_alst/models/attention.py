@@ -25,7 +25,7 @@ from deepspeed_alst.upstream.transformers import with_attention
 
 _NAME, _ROUTE = "deepspeed_alst", "deepspeed_alst_route"
 # Models pass these on to attention, which has no use for them.
-_UNUSED = ("position_ids", "labels", "shift_labels", "num_items_in_batch", *BOUNDARY_KEYS)
+_UNUSED = ("position_ids", "labels", "shift_labels", "num_items_in_batch", "mm_token_type_ids", *BOUNDARY_KEYS)
 _READ_BY_ATTENTION = inspect.signature(sdpa_attention_forward).parameters
 
 

@@ -13,14 +13,16 @@ from deepspeed_alst.attention.sharded import TwoWay
 from deepspeed_alst.batch.documents import BOUNDARY_KEYS, IGNORE, MEDIA, Documents, find_documents, like
 from deepspeed_alst.batch.layout import Layout
 from deepspeed_alst.config import Settings
+from deepspeed_alst.models.image_masks import ImageMasks
+from deepspeed_alst.models.media import TOKEN_TYPES
 from deepspeed_alst.models.parts import HeadKind, find_parts
 from deepspeed_alst.models.queries import QUERY, TeacherQuery, TokenQuery
-from deepspeed_alst.models.tower import Tower, rope_positions
+from deepspeed_alst.models.rope_axes import rope_positions
+from deepspeed_alst.models.tower import Tower
 from deepspeed_alst.parallel.groups import Topology
 from deepspeed_alst.trees import Opaque, tensors_in, with_tensors
 from deepspeed_alst.upstream.torch import tree_leaves
 
-_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 _CONSUMED = (
     *("input_ids", "inputs_embeds", "attention_mask", "position_ids", *BOUNDARY_KEYS),
     *("labels", "shift_labels", "ignore_index", "num_items_in_batch", "logits_to_keep", "return_dict", "use_cache"),
@@ -34,6 +36,8 @@ class ShardedInputs:
         self, model: PreTrainedModel, call: Mapping[str, Any], named: set[str], topology: Topology, settings: Settings
     ) -> None:
         call = {key: value for key, value in call.items() if value is not None}
+        if "pixel_values_images" in call:  # Video-LLaVA's processor still uses this older name.
+            call["pixel_values"] = call.pop("pixel_values_images")
         self.query: TokenQuery | TeacherQuery | None = call.pop(QUERY, None)
         if isinstance(self.query, TokenQuery) and self.query.labels is not None:
             call["labels"] = self.query.labels
@@ -46,7 +50,7 @@ class ShardedInputs:
         self.runs_tower = bool(self.media)  # It must also run where only other replicas have media.
 
         self.positions = layout.shard(documents.positions).to(self.device)
-        self.token_types = {key: like(call[key], layout.real, key) for key in _TOKEN_TYPES if key in named & {*call}}
+        self.token_types = {key: like(call[key], layout.real, key) for key in TOKEN_TYPES if key in named & {*call}}
         shards = {key: layout.shard(value) for key, value in self.token_types.items()} | self._tokens(model, call)
         shards["position_ids"] = self._positions(call, documents)
         taken = {*shards, *(self.tower.arguments() if self.tower else ())}
@@ -86,10 +90,15 @@ class ShardedInputs:
         like(axes[0], documents.real, "Each axis of position_ids")
         return self.layout.shard(axes.cpu().movedim(0, -1)).movedim(-1, 0).contiguous()
 
-    def attend_two_ways(self, argument: str, layers: frozenset[bool]) -> None:
+    def attend_two_ways(self, argument: str, masks: ImageMasks) -> None:
         """The attention takes this argument's token types, and the model does not, as it would build a mask."""
         del self.kwargs[argument]
-        self.two_way = TwoWay(self.layout.runs(self.token_types[argument] != 0), layers)
+        self.two_way = TwoWay(self.layout.runs(self.token_types[argument] != 0), masks.layers)
+        if (longest := max(map(len, self.two_way.runs), default=0)) > masks.longest:
+            raise ValueError(
+                f"An image of {longest} tokens would see past the model's sliding window of {masks.longest}, which "
+                "cannot be sharded. Have the processor make fewer tokens of an image."
+            )
 
     def tower_need(self) -> TowerNeed:
         """This rank's."""
@@ -128,7 +137,7 @@ class ShardedInputs:
 
     def text_call(self, ids: Tensor, positions: Tensor) -> dict[str, Any]:
         """The arguments of a call like this one on other tokens, `[1, tokens]`."""
-        types = {key: torch.zeros_like(ids) for key in _TOKEN_TYPES if key in self.kwargs.keys() - self.options}
+        types = {key: torch.zeros_like(ids) for key in TOKEN_TYPES if key in self.kwargs.keys() - self.options}
         labels = {"labels": ids} if self.has_labels and self.query is None else {}
         return {"input_ids": ids, "position_ids": positions, **types, **labels, **self.options}
 

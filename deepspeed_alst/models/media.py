@@ -2,7 +2,7 @@
 
 import inspect
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from deepspeed_alst.parallel.indices import as_slice
 
 PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}
+TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 
 
 def arguments_of(function: Callable[..., Any]) -> list[str]:
@@ -21,12 +22,13 @@ def arguments_of(function: Callable[..., Any]) -> list[str]:
 
 @dataclass(frozen=True)
 class Media:
-    """One modality of a batch. Item i has the rows `edges[i]:edges[i + 1]` of `pixels`, and entry i of each of `sides`.
+    """One modality of a batch. Item i has `edges[i]:edges[i + 1]` of `pixels` along `dim`, and entry i of `sides`.
 
     `slots` are those of its placeholder tokens, and `patches` has each item's count.
     """
 
     pixels: Tensor
+    dim: int
     edges: Sequence[int]
     sides: Mapping[str, Any]
     options: Mapping[str, Any]
@@ -52,20 +54,22 @@ class Media:
             pixels, sides = pixels[real][:, None], {key: value[real][:, None] for key, value in sides.items()}
         if "num_frames_per_video" in sides:  # The pixels are those of single frames.
             sides["num_frames_per_video"] = torch.ones(len(pixels), dtype=torch.long)
-        grid = next((key for key in sides if key.endswith("grid_thw")), None)
+        grid, dim = next((key for key in sides if "grid_thw" in key or "target_sizes" in key), None), item_dim(sides)
         if grid is None:
             rows, patches = [1] * len(pixels), [max(pixels[0].numel() // patch, 1)] * len(pixels)
         else:
-            sides[grid] = torch.as_tensor(sides[grid]).cpu()
-            if by_frame and len(sides) == 1:
-                sides[grid] = sides[grid].repeat_interleave(sides[grid][:, 0], 0).index_fill_(1, torch.tensor(0), 1)
-            rows = patches = sides[grid].prod(1).tolist()
-        if sum(rows) != len(pixels) or any(len(value) != len(rows) for value in sides.values()):
+            sides = {key: torch.as_tensor(value).cpu() for key, value in sides.items()}
+            if by_frame and all(len(value) == len(sides[grid]) for value in sides.values()):
+                sides = {key: value.repeat_interleave(sides[grid][:, 0], 0) for key, value in sides.items()}
+                sides[grid][:, 0] = 1
+            patches = sides[grid].prod(1).tolist()
+            rows = [count * pixels.shape[-2] for count in patches] if dim else patches
+        if sum(rows) != pixels.shape[dim] or any(len(value) != len(rows) for value in sides.values()):
             raise ValueError(
                 f"{name}, shaped {list(pixels.shape)}, does not divide into the items of {' and '.join(sides)}. "
                 "Pass the processor's batch whole."
             )
-        return cls(pixels, [0, *itertools.accumulate(rows)], sides, options, patches, slots)
+        return cls(pixels, dim, [0, *itertools.accumulate(rows)], sides, options, patches, slots)
 
     def share(self, rank: int, size: int) -> range:
         """Neighbouring items with about a rank's part of the patches, so that most features stay where they are."""
@@ -87,7 +91,13 @@ class Media:
         """The tower's arguments for these items."""
         sides = {key: value[as_slice(items)] for key, value in self.sides.items()}
         sides = {key: value.to(device) if isinstance(value, Tensor) else value for key, value in sides.items()}
-        return self.pixels[self.edges[items.start] : self.edges[items.stop]].to(device), {**sides, **self.options}
+        start, stop = self.edges[items.start], self.edges[items.stop]
+        return self.pixels.narrow(self.dim, start, stop - start).to(device), {**sides, **self.options}
+
+
+def item_dim(names: Iterable[str]) -> int:
+    """With `target_sizes`, as in MiniCPM-V, all patches lie side by side in one strip."""
+    return -1 if any("target_sizes" in name for name in names) else 0
 
 
 def _is_per_item(name: str, value: Any) -> bool:

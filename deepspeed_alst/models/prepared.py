@@ -17,8 +17,9 @@ from deepspeed_alst.batch.fingerprint import fingerprint
 from deepspeed_alst.kernels.table import KernelChoice
 from deepspeed_alst.models.families import check_attachments
 from deepspeed_alst.models.gradient_hooks import check_gradient_hooks, gradient_hook_ids
-from deepspeed_alst.models.image_masks import two_way_layers
+from deepspeed_alst.models.image_masks import read_image_masks
 from deepspeed_alst.models.inputs import ShardedInputs
+from deepspeed_alst.models.media import PIXELS
 from deepspeed_alst.models.mixers import gathered_mixers
 from deepspeed_alst.models.parts import find_parts, language_model
 from deepspeed_alst.models.queries import QUERY, TeacherQuery
@@ -36,7 +37,7 @@ from deepspeed_alst.upstream.patching import patch_attribute
 
 _ATTRIBUTE = "_sequence_parallel"
 _CACHES = ("cache", "past_key_values", "cache_params")
-_ABOUT_MEDIA = re.compile("^pixel_values|grid_thw$|token_type_ids$|^image_sizes$")
+_ABOUT_MEDIA = re.compile("^pixel_values|grid_thw$|token_type_ids$|^image_sizes$|^target_sizes|merge_sizes$")
 _SAME_ON_ALL_RANKS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "labels", "shift_labels")
 
 
@@ -88,7 +89,9 @@ class PreparedModel:
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         assert self._generate is not None
         with patch_attribute(self, "_inside", True):
-            return self._generate(*args, **kwargs | ({"synced_gpus": False} if self.is_alone else {}))
+            return self._generate(
+                *args, **self._with_pixels_here(kwargs) | ({"synced_gpus": False} if self.is_alone else {})
+            )
 
     def refuse_bypass(self, decoder: nn.Module, args: Any, output: Any) -> None:
         """A hook on the decoder. Running it unsharded is harmless until backward."""
@@ -111,12 +114,17 @@ class PreparedModel:
         decoding = call.get("use_cache") and call.get("labels") is None and not torch.is_grad_enabled()
         with patch_attribute(self, "_inside", True):
             if ((has_cache and not self.model.training) or decoding) and QUERY not in call:
-                output = self._forward(*args, **kwargs)
+                output = self._forward(*args, **self._with_pixels_here(kwargs))
                 self.refuse_bypass(self.model, args, output)
                 return output
             output = self._sharded(call, set(names), has_cache)
         as_dict = call.get("return_dict")
         return output if (self.model.config.return_dict if as_dict is None else as_dict) else output.to_tuple()
+
+    def _with_pixels_here(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """For the model's own code, as loaders leave them in host memory for a sharded pass."""
+        pixels = {key: kwargs[key] for key in PIXELS.values() if isinstance(kwargs.get(key), Tensor)}
+        return kwargs | {key: value.to(self.model.device) for key, value in pixels.items()}
 
     def _sharded(self, call: dict[str, Any], named: set[str], has_cache: bool) -> Any:
         model, settings = self.model, self.mpu.settings
@@ -179,9 +187,9 @@ class PreparedModel:
 
         check_attachments(self.model)
         for name in inputs.token_types if inputs.tower else ():
-            find = functools.partial(two_way_layers, self.model, self._forward, name)
-            if layers := self.state.findings.get(self.model, name, find):
-                inputs.attend_two_ways(name, layers)
+            find = functools.partial(read_image_masks, self.model, self._forward, name)
+            if (masks := self.state.findings.get(self.model, name, find)).layers:
+                inputs.attend_two_ways(name, masks)
         obstacle = self.state.findings.get(self.model, (inputs.has_labels, *sorted(inputs.options)), check)
         if self.mpu.settings.size > 1 and torch.is_grad_enabled() and (hooks := gradient_hook_ids(self.model)):
             self.state.findings.get(self.model, hooks, lambda: check_gradient_hooks(self.model))

@@ -65,6 +65,11 @@ class Tower:
         return getattr(self.owner, f"get_{modality}_features", None)
 
     def placeholder(self, modality: str) -> int | None:
+        """Some models, such as GLM-4V, have a video token but put a video's features at the image token."""
+        find: Any = getattr(self.owner, "get_placeholder_mask", None)
+        if modality == "video" and find and "video_features" in arguments_of(find):
+            ids = torch.tensor([[self.placeholder("image") or 0]])
+            modality = "image" if find(ids, torch.empty(1, 1, 1))[1].any() else modality
         return getattr(self._model.config, f"{modality}_token_id", None)
 
     def arguments(self) -> set[str]:
@@ -95,14 +100,18 @@ class Tower:
             self._check_norms()
             for module in self.modules:  # Before the model is checked, which new hooks would bring on again.
                 install_recording_hooks(module)
-            given = {name: call[name]} | {key: call[key] for key in arguments_of(encoder)[1:] if key in call}
             marked = call["input_ids"].cpu() == self.placeholder(modality)
             if (marked & ~documents.real).any():
                 raise ValueError(f"Some {modality} tokens lie on padding. Set attention_mask to 1 on all of them.")
-            slots = marked.flatten().nonzero().flatten()
-            by_row = "pixel_attention_mask" in arguments_of(encoder)
-            found[modality] = Media.read(name, given, slots, self._patch_values, verdict == BY_FRAME, by_row)
+            found[modality] = self.items(modality, call, marked.flatten().nonzero().flatten())
         return found
+
+    def items(self, modality: str, call: Mapping[str, Any], slots: Tensor) -> Media:
+        name, encoder = PIXELS[modality], self.encoder(modality)
+        arguments = arguments_of(encoder)[1:] if encoder else []
+        given = {key: call[key] for key in (name, *arguments) if key in call}
+        by_frame = media_verdict(self._model, modality) == BY_FRAME
+        return Media.read(name, given, slots, self._patch_values, by_frame, "pixel_attention_mask" in arguments)
 
     def need(self, patches: int, largest: int, tokens: int) -> TowerNeed:
         """Of a rank that encodes `patches`, at most `largest` in one item, and sends or gets features of `tokens`.
@@ -142,27 +151,3 @@ class Tower:
 
 def _widths(weights: Any) -> int:
     return sum(sum(shape) for shape in map(whole_shape, weights) if len(shape) == 2)
-
-
-def rope_positions(tower: Tower, call: Mapping[str, Any], documents: Documents) -> Tensor | None:
-    """`[axes, batch, seq]` from the model's `get_rope_index`, as if each document were run alone. None without one."""
-    if not hasattr(tower.owner, "get_rope_index"):
-        return None
-    function: Any = tower.owner.get_rope_index
-    given = {key: call[key] for key in arguments_of(function) if key in call and key != "attention_mask"}
-    for name in (name for name in arguments_of(function) if name == "mm_token_type_ids" and name not in given):
-        raise ValueError(f"The model needs {name} beside its images. Pass the processor's batch whole.")
-    # All documents in one row, with a text token before each, so that no two of their images touch.
-    starts = documents.starts[documents.real]
-    document = starts.cumsum(0)
-    places = torch.arange(len(starts)) + document
-
-    def in_one_row(tokens: Tensor) -> Tensor:
-        return tokens.new_zeros(int(places[-1]) + 1).index_copy_(0, places, tokens[documents.real])[None]
-
-    given = {key: value.cpu() if isinstance(value, Tensor) else value for key, value in given.items()}
-    given |= {key: in_one_row(value) for key, value in given.items() if key == "input_ids" or "token_type" in key}
-    found = function(**given)[0][:, 0, places]
-    positions = found.new_zeros(len(found), *documents.real.shape)
-    positions[:, documents.real] = found - found[:, starts][:, document - 1]
-    return positions

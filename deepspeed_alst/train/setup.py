@@ -95,7 +95,7 @@ def set_up(args: argparse.Namespace, world: Group, stack: contextlib.ExitStack, 
     if saved and saved.world_size != world.size and zero_stage(config):
         config["checkpoint"] = {**config.get("checkpoint", {}), "load_universal": True}
     if world.rank == 0:
-        say(plan_verdict(args, model_config, config, world.size))
+        say(plan_verdict(args, model_config, config, world.size, corpus))
     say(corpus.describe())
     if eval_corpus:
         say(f"For evaluation: {eval_corpus.describe()}")

@@ -13,22 +13,39 @@ import torch
 from transformers import PreTrainedConfig
 
 from deepspeed_alst.config import read_settings
+from deepspeed_alst.corpus.packing import PackedRows
+from deepspeed_alst.models.families import model_class
 from deepspeed_alst.models.lora import Lora
+from deepspeed_alst.models.tower import Tower
 from deepspeed_alst.planner.cards import card_named
 from deepspeed_alst.planner.estimate import Cluster, Estimator
 from deepspeed_alst.planner.report import assess, verdict
 
 
-def plan_verdict(args: argparse.Namespace, model: PreTrainedConfig, config: Mapping[str, Any], ranks: int) -> str:
+def plan_verdict(
+    args: argparse.Namespace, model: PreTrainedConfig, config: Mapping[str, Any], ranks: int, corpus: PackedRows
+) -> str:
     """It is a prediction, so it never stops the run."""
     try:
         cluster = _this_cluster(ranks, read_settings(config).activation_offload.nvme_path)
-        estimator = Estimator(copy.deepcopy(model), cluster, Lora.from_flags(args))
+        patches = _patches(model, corpus.largest_image(), args.trust_remote_code)
+        estimator = Estimator(copy.deepcopy(model), cluster, Lora.from_flags(args), patches)
         answer = assess(estimator, config, args.max_length)
     except Exception as error:
         return f"Plan: none could be made. {type(error).__name__}: {error}"
     cure = " `deepspeed-alst plan` lists the changes that would fit more." * (not answer["fits"])
-    return f"Plan: {verdict(answer, cluster)}{cure}"
+    images = f" That is for rows full of images of {patches:,} patches, the most in the data." if patches else ""
+    return f"Plan: {verdict(answer, cluster)}{images}{cure}"
+
+
+def _patches(config: PreTrainedConfig, image: Mapping[str, Any], trust_remote_code: bool) -> int | None:
+    """The most that the tower encodes at once for this image."""
+    if not image:
+        return None
+    with torch.device("meta"):
+        model = model_class(config).from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
+    tower = Tower.of(model)
+    return max(tower.items("image", image, torch.empty(0)).patches) if tower else None
 
 
 def _this_cluster(ranks: int, offload_folder: str | None) -> Cluster:

@@ -87,13 +87,19 @@ def set_device_mesh(accelerator: Any, mesh: Any) -> None:
 
 
 class TrainerHooks:
-    """A mixin that gives a Trainer's private methods public hooks. Each hook is handed the Trainer's own result."""
+    """A mixin that gives a Trainer's private methods public hooks."""
 
     def recount_items(self, count: Any, batches: list[Any], device: torch.device) -> Any:
         raise NotImplementedError
 
     def while_counting_tokens(self) -> Any:
         raise NotImplementedError
+
+    def move_input(self, data: Any, move: Callable[[Any], Any]) -> Any:
+        raise NotImplementedError
+
+    def _prepare_input(self, data: Any) -> Any:
+        return self.move_input(data, super()._prepare_input)  # type: ignore[misc]
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
         count = super()._get_num_items_in_batch(batch_samples, device)  # type: ignore[misc]
@@ -106,5 +112,6 @@ class TrainerHooks:
 
 def check_trainer(trainer: type) -> None:
     """An override of a method that the Trainer no longer has would never run."""
-    for name in ("_get_num_items_in_batch", "_track_num_input_tokens", "get_tp_size", "floating_point_ops"):
+    private = "_prepare_input", "_get_num_items_in_batch", "_track_num_input_tokens"
+    for name in (*private, "get_tp_size", "floating_point_ops"):
         require(trainer, name)

@@ -9,12 +9,19 @@ from torch import Tensor
 from deepspeed_alst.batch.documents import IGNORE
 from deepspeed_alst.verifier.samples import Batch, Samples, packed, padded
 
+# What some processors add to every batch of a modality. The samples would pass without it, and a real batch would not.
+UNSHARDED = {
+    "image": ("pixel_values_local", "moe_mm_token_type_ids"),
+    "video": ("video_compression_mask", "moe_mm_token_type_ids"),
+}
+
 
 def media_cases(plain: Any, modality: str) -> list[tuple[dict[str, Any], list[Batch]]]:
     """Batches, each with its documents. In the second, the later shards have no image."""
     samples = Samples(plain)
+    other = "image" if samples.mix(modality, "image") else modality
     first = [
-        samples.document(3, modality, 2, "image", modality, 4),
+        samples.document(3, modality, 2, other, modality, 4),
         samples.document(5),
         samples.document(modality, 3),
     ]

@@ -71,7 +71,6 @@ def _zamba(values: Values) -> Values:
     return {"layers_block_type": [*values["layers_block_type"][:-1], "hybrid"]}
 
 
-# By `model_type`: the changes to a config that is otherwise shrunken.
 def _rotary_axes(*sections: int) -> Callable[[Values], Values]:
     return lambda values: {"rope_parameters": {**values["rope_parameters"], "mrope_section": list(sections)}}
 
@@ -80,7 +79,9 @@ def _with(**changes: Any) -> Callable[[Values], Values]:
     return lambda values: changes
 
 
+# By `model_type`: the changes to a config that is otherwise shrunken.
 MENDS: dict[str, Callable[[Values], Values]] = {
+    "aria": _with(projector_patch_to_query_dict={16: 4}),
     "blt": _blt,
     "cohere_compass_text": _cohere_compass,
     "dbrx": _dbrx,
@@ -88,17 +89,29 @@ MENDS: dict[str, Callable[[Values], Values]] = {
     "dots3_note_text": _dots3,
     **dict.fromkeys(["glm4v_text", "glm_ocr_text", "paddleocr_vl_text"], _rotary_axes(4, 2, 2)),
     **dict.fromkeys(["qwen2_vl_text", "qwen2_5_vl_text", "qwen2_5_omni_text"], _rotary_axes(4, 2, 2)),
+    "ernie4_5_vl_moe_text": _rotary_axes(3, 3, 2),
     "glm4v_moe_text": _rotary_axes(2, 1, 1),
+    "hunyuan_vl_text": _rotary_axes(2, 2, 2, 2),
+    "hy_v4_vl_text": _rotary_axes(2, 1, 1),
+    "janus_vqgan": _with(base_channels=32, channel_multiplier=[1], latent_channels=32, image_token_embed_dim=64),
     "kolibri1_1": _kolibri,
     "lfm2": _lfm2,
     "lfm2_moe": _lfm2,
     "llama4_vision_model": _with(intermediate_size=256, vision_output_dim=64),
     "mamba2": _mamba2,
+    **dict.fromkeys(
+        ["minicpm_ocr", "minicpmv4_6", "minicpmv4_7"], _with(insert_layer_id=1, image_token_id=1, video_token_id=2)
+    ),
+    "mistral_large4_text": _with(kv_source_layers=None),
+    **dict.fromkeys(["molmo2_adapter", "molmo3_adapter"], _with(vision_feature_layer=[3, 1])),
+    **dict.fromkeys(["muse_glimmer", "muse_spark"], _with(out_hidden_size=256)),
+    "muse_spark_audio": _with(hidden_sizes=[8] * 4),
     "musicgen": _musicgen,
     "musicgen_melody": _musicgen,
     "ovis2_5_vision": _with(window_size=16),
     "qwen4_exp_text": _qwen4_exp,
     "reformer": _reformer,
+    "step3p5": _with(sliding_window=4),
     "vipllava": _with(vision_feature_layers=[-2, 1]),
     "xmod": _xmod,
     "zamba": _zamba,

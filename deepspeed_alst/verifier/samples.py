@@ -9,14 +9,15 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from deepspeed_alst.batch.documents import IGNORE
-from deepspeed_alst.models.media import PIXELS, arguments_of
+from deepspeed_alst.models.media import PIXELS, TOKEN_TYPES, arguments_of, item_dim
 from deepspeed_alst.models.tower import Tower
 from deepspeed_alst.trees import tensors_in
 from deepspeed_alst.verifier.shrink import VOCABULARY
 
 Batch = dict[str, Tensor]
 _TYPES = {"image": 1, "video": 2}
-_PER_TOKEN = ("input_ids", "labels", "token_type_ids", "mm_token_type_ids")
+_PER_TOKEN = ("input_ids", "labels", *TOKEN_TYPES)
+_FRAMES = 3
 _SIDES = ((2, 3), (1, 1), (3, 2), (2, 2))  # in tokens, where sizes are free
 
 
@@ -38,22 +39,27 @@ class Samples:
                 continue
             item, count = self._item(part)
             items.append(item)
-            for run in self._runs(part, count, item):
+            for run in self._runs(count, item):
                 ids += [torch.full((run,), self._tower.placeholder(part) or 0), torch.tensor([3])]
                 types += [torch.full((run,), _TYPES[part]), torch.tensor([0])]
         tokens, kinds = torch.cat(ids)[None], torch.cat(types)[None]
-        typed = {key: kinds for key in _PER_TOKEN[2:] if key in self._named}
+        typed = {key: kinds for key in TOKEN_TYPES if key in self._named}
         return {"input_ids": tokens, "labels": tokens.masked_fill(kinds > 0, IGNORE), **typed, **_joined(items)}
 
-    def _runs(self, modality: str, count: int, item: Batch) -> list[int]:
+    def mix(self, *modalities: str) -> bool:
+        """Whether one batch can hold these, as each has a placeholder of its own."""
+        return len({*map(self._tower.placeholder, modalities)}) == len({*modalities})
+
+    def _runs(self, count: int, item: Batch) -> list[int]:
         """Some processors put a timestamp between frames, and their models' positions count on it."""
-        if modality == "video" and hasattr(self._tower.owner, "get_rope_index"):
+        if {"num_frames_per_video", "target_sizes_videos"} & {*item}:
+            return [count // _FRAMES] * _FRAMES
+        if "video_grid_thw" in item and hasattr(self._tower.owner, "get_rope_index"):
             types, index = torch.tensor([[2] * count + [0]]), self._tower.owner.get_rope_index
             try:
                 index(types, types, video_grid_thw=item["video_grid_thw"])  # type: ignore[operator]
             except (RuntimeError, StopIteration):
-                frames = int(item["video_grid_thw"][0, 0])
-                return [count // frames] * frames
+                return [count // _FRAMES] * _FRAMES
         return [count]
 
     @torch.no_grad()
@@ -72,7 +78,7 @@ class Samples:
         raise ValueError(f"its tower takes none of the usual layouts ({fault!r})")
 
     def _layouts(self, modality: str, names: Sequence[str]) -> Iterator[tuple[tuple[int, ...], Batch]]:
-        config, frames = self._config, 3 if modality == "video" else 1
+        config, frames = self._config, _FRAMES if modality == "video" else 1
         patch, side = (
             _first(getattr(config, key, default)) for key, default in (("patch_size", 4), ("image_size", 16))
         )
@@ -83,14 +89,20 @@ class Samples:
                 getattr(config, "temporal_patch_size", getattr(config, "patch_temporal", 1)),
                 frames * height * width,
             )
+            sides = {grid: torch.tensor([[frames, height, width]])}
+            sides |= {name: torch.tensor([merge]) for name in names if name.endswith("merge_sizes")}
             for shape in ((3 * depth * patch**2,), (3, patch, patch), (3 * patch**2,), (depth, patch, patch, 3)):
-                yield (rows, *shape), {grid: torch.tensor([[frames, height, width]])}
+                yield (rows, *shape), sides
             return
+        for name in (name for name in names if name.startswith("target_sizes")):
+            height, width = (4 * each for each in _SIDES[self._made % len(_SIDES)])
+            yield (1, 3, patch, frames * height * width * patch), {name: torch.tensor([[height, width]] * frames)}
         if (places := f"{modality}_position_ids") in names:
-            axis = torch.arange(2 * getattr(config, "pooling_kernel_size", 1))
+            pixels = getattr(config, "model_patch_size", patch)  # Such a model takes patches that are pooled already.
+            axis = torch.arange(2 * getattr(config, "pooling_kernel_size", 1) * patch // pixels)
             sides = {places: torch.cartesian_prod(axis, axis).expand(frames, -1, -1)}
             sides |= {"num_frames_per_video": torch.tensor([frames])} if "num_frames_per_video" in names else {}
-            yield (frames, len(axis) ** 2, 3 * patch**2), sides
+            yield (frames, len(axis) ** 2, 3 * pixels**2), sides
         if "spatial_shapes" in names:
             mask = torch.ones(1, 16, dtype=torch.long)
             yield (1, 16, 3 * patch**2), {"spatial_shapes": torch.tensor([[4, 4]]), "pixel_attention_mask": mask}
@@ -116,7 +128,8 @@ def padded(documents: Sequence[Batch], side: str = "right") -> Batch:
 
 def _joined(batches: Sequence[Mapping[str, Tensor]]) -> Batch:
     keys = {key for each in batches for key in each if key not in _PER_TOKEN}
-    return {key: torch.cat([each[key] for each in batches if key in each]) for key in sorted(keys)}
+    dims = dict.fromkeys(PIXELS.values(), item_dim(keys))
+    return {key: torch.cat([each[key] for each in batches if key in each], dims.get(key, 0)) for key in sorted(keys)}
 
 
 def _first(value: Any) -> int:

@@ -44,8 +44,10 @@ _LIMITS = {
     "attn_layer_offset|num_layers_per_stack": 1,
     # Towers
     "patch_size|mm_tokens_per_image": 4,
-    "image_size|num_position_embeddings": 16,
-    "(out|text|projector|mm|vision|llm)_hidden_size|embed_dim|output_dim|projection_dim|proj.*_(in|out)put_dim": 64,
+    "pos_emb_(height|width)": 2,
+    "image_size|num_position_embeddings|mm_posemb_size": 16,
+    "(out|text|project(or|ion)|mm|moe|vision|llm)_hidden_size|(mm_)?embed_dim|output_(dim|proj_dims)": 64,
+    "projection_dim|proj.*_(in|out)put_dim": 64,
 }
 _WHEN_UNSET = {
     "head_dim": 16,

@@ -23,7 +23,7 @@ from deepspeed_alst.models.prepared import prepared_of
 from deepspeed_alst.parallel.collectives import sum_across
 from deepspeed_alst.runtime.prepare import prepare
 from deepspeed_alst.upstream.patching import patch_attribute
-from deepspeed_alst.verifier.media import loss_apart, media_cases
+from deepspeed_alst.verifier.media import UNSHARDED, loss_apart, media_cases
 from deepspeed_alst.verifier.ranks import RankError, Ranks
 from deepspeed_alst.verifier.shrink import VOCABULARY, build, shrink
 
@@ -50,7 +50,8 @@ def verify(
 def verify_media(ranks: Ranks, config: PreTrainedConfig, trust_remote_code: bool = False) -> dict[str, Verdict]:
     """By modality, for a model that is exact on text. Videos are first tried with their frames apart."""
     found: dict[str, Verdict] = {}
-    common = (ranks, _compare_media, config, trust_remote_code, {**_SECTION, "size": ranks.size})
+    section = {**_SECTION, "size": ranks.size, "tiled_mlp": 3}  # Some tiles then hold nothing but an image.
+    common = (ranks, _compare_media, config, trust_remote_code, section)
     for modality, by_frame in (("image", False), ("video", True), ("video", False)):
         if modality not in found or found[modality].text not in (EXACT, BY_FRAME):
             found[modality] = _on_ranks(*common, modality, by_frame)
@@ -66,8 +67,10 @@ def _on_ranks(ranks: Ranks, compare: Callable[..., Verdict], config: PreTrainedC
         return ranks.run(compare, tiny, *args, timeout=120)[0]
     except RankError as failure:
         fault = next(fault for fault in failure.errors if fault)
-        refusal = fault.startswith("ValueError")
-        return Verdict(_brief(fault) if refusal else f"its own code fails on a shard ({_brief(fault)})")
+        if fault.startswith("ValueError"):
+            return Verdict(_brief(fault))
+        ranks.close()  # They may have failed in different collectives.
+        return Verdict(f"its own code fails on a shard ({_brief(fault)})")
 
 
 def relative_errors(got: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> dict[str, float]:
@@ -109,6 +112,8 @@ def _compare_media(
         return Verdict("")
     if not (found := tower.Tower.of(model)) or tower.FEATURES not in arguments_of(plain.forward):
         return Verdict("its forward takes no precomputed features")
+    for name in (name for name in arguments_of(plain.forward) if name in UNSHARDED[modality]):
+        return Verdict(f"its batches have {name}, which cannot be sharded")
     try:
         cases = [(batch, loss_apart(plain, documents)) for batch, documents in media_cases(plain, modality)]
         results = [(batch, loss.item(), _gradients(plain, loss)) for batch, loss in cases]

@@ -1,5 +1,6 @@
 """TRL's trainers on four ranks at size 2, against the plain ones on two ranks: one device for each replica."""
 
+import contextlib
 import importlib
 import pkgutil
 import string
@@ -17,7 +18,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from deepspeed_alst import SequenceParallelMixin
 from deepspeed_alst.integrations.trl import EXACT, TrlSupport
-from tests.harness import assert_close, build, fails_everywhere, since, tiny, watch_logits, weights
+from deepspeed_alst.verifier.shrink import VOCABULARY
+from tests.harness import Shapes, assert_close, build, fails_everywhere, since, tiny, watch_logits, weights
 from tests.integrations.test_trainer import on_cpu_ranks
 from tests.vision import letter_tokenizer
 
@@ -123,7 +125,7 @@ def _arguments(name, models, options):
 
 
 @on_cpu_ranks
-def _fit(name, models, folder, ours, stage, model="policy", section=None, **options):
+def _fit(name, models, folder, ours, stage, model="policy", section=None, resume=None, watch=False, **options):
     warnings.simplefilter("ignore")
     datasets.disable_progress_bars()
     plain, config_class = classes_of(name)
@@ -131,7 +133,7 @@ def _fit(name, models, folder, ours, stage, model="policy", section=None, **opti
     config = dict.fromkeys(
         ["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"], "auto"
     )
-    config["gradient_clipping"] = "auto"
+    config |= {"gradient_clipping": "auto", "bf16": {"enabled": "auto"}}
     config["zero_optimization"] = {"stage": stage, "reduce_bucket_size": 9999, "stage3_param_persistence_threshold": 0}
     config["sequence_parallel"] = {"size": 2, "tiled_mlp": 17, "tiled_loss": TILE, **(section or {})}
     config["sequence_parallel"] = {key: value for key, value in config["sequence_parallel"].items() if value}
@@ -152,7 +154,10 @@ def _fit(name, models, folder, ours, stage, model="policy", section=None, **opti
     start = None if "peft_config" in given else weights(model)  # Precomputing partitions them under ZeRO-3.
     trainer = kind(model=model, args=config_class(**arguments), **given)
     trainer.rolled_out, start = 0, start or weights(trainer.model)
-    trainer.train()
+    with Shapes() if watch else contextlib.nullcontext() as shapes:
+        trainer.train(resume_from_checkpoint=resume)
+    if watch:  # of any model, but for the heads' weights
+        return max(shapes.rows(VOCABULARY) - {32, 64})
     if ours and name not in ("Reward", "ORPO", "CPO"):
         assert 0 < max(sizes) <= TILE, sizes
     left_out = (*TIMED, "logits/") if name in ("ORPO", "CPO") else TIMED  # These two average over padding.
@@ -195,16 +200,48 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("name", "stage", "options"), CASES, ids=lambda v: "+".join(v) if type(v) is dict else None)
-def test_updates_and_metrics_equal_the_plain_trainers(ranks, models, tmp_path, name, stage, options):
-    plain = ranks(2).run(_fit, name, models, tmp_path / "plain", False, stage, timeout=120, **options)
-    ours = ranks(4).run(_fit, name, models, tmp_path / "ours", True, stage, timeout=120, **options)
+def assert_same_runs(ours, plain):
     assert len(ours[0][0]) == 4
     for run in ours:
         for mine, theirs in zip(run[0], plain[0][0], strict=True):
             assert mine == pytest.approx(theirs, rel=2e-4, abs=2e-5, nan_ok=True)
     assert_close(*({key: torch.tensor(change) for key, change in run[0][1].items()} for run in (ours, plain)))
+
+
+@pytest.mark.parametrize(("name", "stage", "options"), CASES, ids=lambda v: "+".join(v) if type(v) is dict else None)
+def test_updates_and_metrics_equal_the_plain_trainers(ranks, models, tmp_path, name, stage, options):
+    plain = ranks(2).run(_fit, name, models, tmp_path / "plain", False, stage, timeout=120, **options)
+    ours = ranks(4).run(_fit, name, models, tmp_path / "ours", True, stage, timeout=120, **options)
+    assert_same_runs(ours, plain)
     assert [run[2] for run in ours] == [plain[0][2], 0, plain[1][2], 0]
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(("name", "stage"), [("DPO", 3), ("GRPO", 2), ("GRPO", 3), ("GKD", 2), ("Reward", 2)])
+def test_a_resumed_run_equals_the_plain_trainers(ranks, models, tmp_path, name, stage):
+    runs = []
+    for world in (4, 2):
+        arguments = _fit, name, models, tmp_path / str(world), world == 4, stage
+        ranks(world).run(*arguments, save_strategy="steps", save_steps=1)
+        runs.append(ranks(world).run(*arguments, resume=str(tmp_path / f"{world}/checkpoint-1")))
+    assert_same_runs(*runs)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(("name", "options"), [("DPO", {}), ("KTO", {}), ("Reward", {}), ("GKD", {"lmbda": 0.0})])
+def test_in_bf16(ranks, models, tmp_path, name, options):
+    options = {**options, "bf16": True, "max_steps": 1, "eval_strategy": "no"}
+    ours, plain = (ranks(world).run(_fit, name, models, tmp_path, world == 4, 3, **options)[0] for world in (4, 2))
+    assert ours[0][0]["loss"] == pytest.approx(plain[0][0]["loss"], rel=0.03)
+    assert_close(*({key: torch.tensor(change) for key, change in run[1].items()} for run in (ours, plain)), 0.2)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", ["DPO", "KTO", "GRPO", "RLOO", "GKD", "Distillation"])
+def test_no_model_makes_more_than_a_tile_of_logits(ranks, models, tmp_path, name):
+    """The token-wise check has 11 tokens, and sampling one for each of 4 rows."""
+    ours, plain = (ranks(world).run(_fit, name, models, tmp_path, world == 4, 3, watch=True) for world in (4, 2))
+    assert max(ours) <= 11 < max(plain)
 
 
 @pytest.mark.parametrize(

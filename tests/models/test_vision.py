@@ -1,11 +1,11 @@
 """Vision-language models, against each document run alone in plain transformers."""
 
 import copy
+import math
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils.flop_counter import FlopCounterMode
 
 import deepspeed_alst
 from deepspeed_alst.models.tower import Tower
@@ -13,6 +13,7 @@ from deepspeed_alst.planner.ledger import Ledger
 from deepspeed_alst.verifier.media import loss_apart
 from deepspeed_alst.verifier.samples import Samples, packed, padded
 from tests.harness import (
+    Shapes,
     assert_close,
     ds_config,
     fails_everywhere,
@@ -87,6 +88,8 @@ def _updates(family, stage, size=2, adapt=None, **section):
         more(4, "qwen3_5", 3, {"size": 4}),
         more(4, "qwen3_vl", 1, {"adapt": "lora"}),
         more(2, "qwen3_vl", 2, {"size": 1}),
+        more(4, "minicpmv4_6", 3, {}),
+        more(4, "gemma4_unified", 2, {"ring_size": 2}),
     ],
     ids=str,
 )
@@ -94,8 +97,8 @@ def test_updates(ranks, world, family, stage, options):
     ranks(world).run(_updates, family, stage, timeout=70, **options)
 
 
-def _pair(family, **section):
-    plain = vlm(family, 2)
+def _pair(family, vision=None, **section):
+    plain = vlm(family, 2, **(vision or {}))
     model = copy.deepcopy(plain)
     deepspeed_alst.prepare(model, ds_config(**section))
     return plain, model, Samples(plain)
@@ -148,30 +151,52 @@ def test_pixels_that_are_padded_by_row(ranks):
     ranks(2).run(_rows_of_images)
 
 
-def _tower_work(family, part):
-    plain, model, samples = _pair(family)
-    rows = samples.document(*part, 100)  # Their tokens lie mostly in the first shard.
-    model(**rows)
-    counts = []
-    for each in (plain, model):
-        with FlopCounterMode(display=False) as counter, torch.no_grad():
-            each(**rows)
-        counts.append(
-            max(
-                sum(ops.values())
-                for name, ops in counter.get_flop_counts().items()
-                if "Vision" in name or "vis" in name
-            )
-        )
-    return counts[1] / counts[0]
+def _work(family, parts, **section):
+    """This rank's share of the products in the tower's MLPs, and of the tokens in its longest hidden states."""
+    plain, model, samples = _pair(family, {"intermediate_size": 44}, **section)
+    rows, seen = samples.document(*parts, 400), []  # Their tokens lie mostly in the first shard.
+    for each in (plain, model, model):
+        with Shapes() as shapes:
+            each(**rows).loss.backward()
+        seen.append((sum(math.prod(sides) for sides in shapes.products if 44 in sides), max(shapes.rows(64))))
+    assert seen[0][1] == rows["input_ids"].shape[1]
+    return [mine / whole for mine, whole in zip(seen[2], seen[0], strict=True)]
 
 
-def test_a_rank_encodes_half_of_eight_images(ranks):
-    assert all(0.4 < share <= 0.6 for share in ranks(2).run(_tower_work, "llava", ("image",) * 8))
+def test_a_rank_encodes_half_of_eight_images_and_embeds_half_of_the_tokens(ranks):
+    for tower, tokens in ranks(2).run(_work, "llava", ("image",) * 8):
+        assert 0.4 < tower <= 0.6 and tokens == 0.5
 
 
 def test_the_frames_of_a_video_are_shared(ranks):
-    assert sorted(ranks(2).run(_tower_work, "qwen3_vl", ("video",))) == pytest.approx([1 / 3, 2 / 3], abs=0.02)
+    shares = sorted(tower for tower, _ in ranks(2).run(_work, "qwen3_vl", ("video",)))
+    assert shares == pytest.approx([1 / 3, 2 / 3], abs=0.02)
+
+
+def _long_image():
+    plain, model, samples = _pair("gemma4_unified")
+    rows = samples.document(2, "image", 9)
+    same_gradients(plain, model, lambda it: it(**rows).loss)
+    model.config.text_config.sliding_window = 3
+    deepspeed_alst.prepare(model, ds_config())
+    model(**rows)
+
+
+@pytest.mark.extended
+def test_an_image_that_would_see_past_the_window_is_refused(ranks):
+    fails_everywhere(ranks(2), "An image of 4 tokens would see past", _long_image)
+
+
+def _older_name():
+    plain, model, samples = _pair("video_llava")
+    rows = samples.document(2, "image", 9)
+    rows["pixel_values_images"] = rows.pop("pixel_values")
+    torch.testing.assert_close(model(**rows).loss, plain(**rows).loss)
+
+
+@pytest.mark.extended
+def test_the_name_that_video_llavas_processor_uses(ranks):
+    ranks(2).run(_older_name)
 
 
 def _within(limit):
@@ -189,8 +214,7 @@ def _within(limit):
 @pytest.mark.extended
 def test_the_tower_obeys_the_budget(ranks):
     ample = max(ranks(2).run(_within, None))
-    for limit in (ample // 4,):
-        assert max(ranks(2).run(_within, limit)) <= limit
+    assert max(ranks(2).run(_within, ample // 4)) <= ample // 4
     fails_everywhere(ranks(2), "The vision tower needs", _within, ample // 50)
 
 

@@ -1,6 +1,9 @@
 """The training command and the Trainers, on vision-language models."""
 
+import importlib.util
 import json
+import re
+from unittest import mock
 
 import datasets
 import pytest
@@ -8,10 +11,15 @@ import torch
 import transformers
 import trl
 
+import deepspeed_alst
+from deepspeed_alst.verifier.samples import Samples, padded
 from tests.commands import flags, metrics, run
-from tests.harness import assert_close, since, weights
+from tests.harness import assert_close, ds_config, same_gradients, since, weights
 from tests.integrations.test_trainer import SFTTrainer, on_cpu_ranks
 from tests.vision import chat, picture, save_vlm, vlm
+
+QWENS = ["qwen2_5_vl", "qwen3_vl", "qwen3_5"]
+with_torchvision = pytest.mark.skipif(not importlib.util.find_spec("torchvision"), reason="The processor needs it.")
 
 
 def load(folder):
@@ -20,7 +28,11 @@ def load(folder):
 
 @pytest.mark.parametrize(
     ("family", "stage", "more"),
-    [("gemma3", 3, []), pytest.param("llava", 2, ["--freeze-tower", "--lora-rank=2"], marks=pytest.mark.extended)],
+    [
+        ("gemma3", 3, []),
+        pytest.param("llava", 2, ["--freeze-tower", "--lora-rank=2"], marks=pytest.mark.extended),
+        *(pytest.param(family, 3, [], marks=with_torchvision) for family in QWENS),
+    ],
 )
 def test_command(ranks, tmp_path, family, stage, more):
     processor, chats = save_vlm(tmp_path / "model", family), [chat({"path": f"{at}.png"}, "?") for at in range(2)]
@@ -30,20 +42,22 @@ def test_command(ranks, tmp_path, family, stage, more):
     argv = flags(
         tmp_path, "run", "--max-length=80", f"--eval-data={tmp_path / 'data.jsonl'}", *more, stage=stage, steps=3
     )
-    assert "Images: 2." in ranks(2).run(run, argv)[0]
+    printed = ranks(2).run(run, argv)[0]
+    assert "Images: 2." in printed and re.search(r"Plan: 80 tokens fit.* full of images of \d\d patches", printed, re.S)
 
     def loss(model):
         text = processor.apply_chat_template(chats)
-        batch = processor(text=text, images=[[picture(0)], [picture(1)]], return_tensors="pt")
+        batch = processor(text=text, images=[[picture(0)], [picture(1)]], padding=True, return_tensors="pt")
         labels = batch["input_ids"].clone()
-        labels[:, : -len("Grey.") - 1] = -100
+        after = batch["attention_mask"].flip(1).cumsum(1).flip(1)
+        labels[(after > len("Grey.") + 1) | (batch["attention_mask"] == 0)] = -100
         return model(**batch, labels=labels).loss.item()
 
     before, after = load(tmp_path / "model"), load(tmp_path / "run/final")
     assert metrics(tmp_path / "run")[0] == pytest.approx(loss(before), rel=1e-4)
     assert metrics(tmp_path / "run", "eval_loss")[-1] == pytest.approx(loss(after), rel=1e-4)
     changed = {name.split(".")[1] for name, change in since(weights(before), after).items() if change.any()}
-    assert "multi_modal_projector" in changed and ("vision_tower" in changed) == (not more)
+    assert {"multi_modal_projector", "visual"} & changed and bool({"vision_tower", "visual"} & changed) == (not more)
     assert type(transformers.AutoProcessor.from_pretrained(tmp_path / "run/final")) is type(processor)
 
 
@@ -79,4 +93,60 @@ def _sft(model_folder, folder, ours):
 def test_trl_sft(ranks, tmp_path):
     save_vlm(tmp_path / "model", "gemma3")
     runs = [ranks(world).run(_sft, tmp_path / "model", tmp_path / "out", world == 4)[0] for world in (4, 2)]
+    assert_close(*({name: torch.tensor(change) for name, change in each.items()} for each in runs))
+
+
+def _processors_batch(folder):
+    plain, model, processor = (
+        load(folder).train(),
+        load(folder).train(),
+        transformers.AutoProcessor.from_pretrained(folder),
+    )
+    deepspeed_alst.prepare(model, ds_config())
+    clip = torch.randint(255, (6, 3, 16, 24), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    batch = processor(
+        text=["Both <boi><image><eoi> and <boi><video><eoi> show", "<boi><image><eoi> is grey"],
+        images=[picture(1), picture(14)],
+        videos=[clip],
+        video_metadata=[{"fps": 1.5, "total_num_frames": 6, "frames_indices": list(range(6))}],
+        **{"do_sample_frames": False, "padding": True, "return_tensors": "pt"},
+    )
+    labels = batch["input_ids"].masked_fill(batch["input_ids"] < 3, -100)
+    same_gradients(plain, model, lambda it: it(**batch, labels=labels).loss)
+
+
+@with_torchvision
+@pytest.mark.parametrize("family", QWENS)
+def test_a_processors_batch_with_a_video(ranks, tmp_path, family):
+    save_vlm(tmp_path, family)
+    ranks(2).run(_processors_batch, tmp_path)
+
+
+def _trainer(kind, folder):
+    model = vlm("qwen3_vl", 3)
+    samples = Samples(model)
+    rows = [samples.document(2, *["image"] * (at % 3), *["video"] * (at == 5), 3 + at) for at in range(8)]
+    config = dict.fromkeys(["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_clipping"], "auto")
+    config |= {"zero_optimization": {"stage": 2, "reduce_bucket_size": 9999}, "sequence_parallel": {"size": 2}}
+    options = {"optim": "sgd", "learning_rate": 0.05, "max_grad_norm": 100.0, "max_steps": 2, "save_strategy": "no"}
+    options |= {"per_device_train_batch_size": 8, "disable_tqdm": True, "remove_unused_columns": False}
+    return kind(model, transformers.TrainingArguments(folder, deepspeed=config, **options), padded, rows * 2)
+
+
+@on_cpu_ranks
+def _fit(folder, ours):
+    trainer = _trainer(deepspeed_alst.Trainer if ours else transformers.Trainer, folder)
+    start = weights(trainer.model)
+    trainer.train()
+    if ours:  # Another device shows what would be moved.
+        loader = trainer.get_train_dataloader()
+        loader.device = torch.device("meta")
+        with mock.patch.object(type(trainer.args), "device", loader.device):
+            for batch in (next(iter(loader)), trainer._prepare_inputs(padded(trainer.train_dataset))):
+                assert {key for key in batch if batch[key].is_cpu} == {key for key in batch if "pixel" in key} != set()
+    return {name: change.tolist() for name, change in since(start, trainer.model).items()}
+
+
+def test_trainer_leaves_pixels_in_host_memory(ranks, tmp_path):
+    runs = [ranks(world).run(_fit, tmp_path, world == 4)[0] for world in (4, 2)]
     assert_close(*({name: torch.tensor(change) for name, change in each.items()} for each in runs))

@@ -54,9 +54,11 @@ def test_active_collector():
     [
         (transformers.Trainer, "_get_num_items_in_batch", ["batch_samples", "device"]),
         (transformers.Trainer, "_track_num_input_tokens", ["inputs"]),
+        (transformers.Trainer, "_prepare_input", ["data"]),
         (transformers.Trainer, "get_tp_size", []),
         (accelerate.Accelerator, "_prepare_deepspeed", ["args"]),
         (accelerate.Accelerator, "_prepare_device_mesh", []),
+        (accelerate.Accelerator, "prepare_data_loader", ["data_loader", "device_placement", "slice_fn_for_dispatch"]),
     ],
 )
 def test_methods_that_we_replace_are_called(owner, name, parameters):

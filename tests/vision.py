@@ -69,7 +69,7 @@ def save_vlm(folder, family):
         processor = transformers.Gemma3Processor(pixels, tokenizer, template, image_seq_length=4)
     vlm(family, 3 if family == "qwen3_vl" else 2).save_pretrained(folder)
     processor.save_pretrained(folder)
-    return processor
+    return transformers.AutoProcessor.from_pretrained(folder)  # Some families load a tokenizer class of their own.
 
 
 def picture(number):

@@ -34,8 +34,9 @@ class Layout:
     def owners(self, slots: Tensor) -> Tensor:
         """The rank in the group that has each of these real slots."""
         ring, places = self.topology.ring.size, torch.searchsorted(self.real_slots(), slots)
-        by_rank = torch.cat([span_indices(zigzag_spans(self.length, ring, rank)) for rank in range(ring)])
-        return by_rank.argsort()[places] // self.shard_length
+        spans = [span for rank in range(ring) for span in zigzag_spans(self.length, ring, rank)]
+        chunk, order = len(spans[0]), torch.tensor([span.start for span in spans]).argsort()
+        return (order[places // chunk] * chunk + places % chunk) // self.shard_length
 
     def runs(self, marked: Tensor) -> list[range]:
         """The places in the sequence of each run of `marked` tokens, `[batch, seq]`, within a document."""

@@ -119,8 +119,8 @@ class _ShardedLayer:
         runner, hidden = self._runner, tensors_in(inputs)[0]
         if not runner.settings.activation_checkpointing:
             return self._run_whole(self._run, *inputs)
-        is_whole = self._keep.everything or len(self._mixers) > 1 or not all(map(runner.mixers.shards, self._mixers))
-        traces = None if is_whole else self._traces(inputs)
+        is_gathered = not all(runner.mixers.sharded[mixer] for mixer in self._mixers)
+        traces = None if self._keep.everything or len(self._mixers) > 1 or is_gathered else self._traces(inputs)
 
         def checkpointed(run: Forward) -> Any:
             tiled = self._tiled(run, traces, hidden)

@@ -11,7 +11,7 @@ from deepspeed_alst.attention.sharded import AttentionCall, ShardedSequence
 from deepspeed_alst.batch.layout import Layout
 from deepspeed_alst.devices import autocast_dtype
 from deepspeed_alst.models.attention import Route, intercept_attention
-from deepspeed_alst.models.mixers import has_known_kernels, intercept_recurrences
+from deepspeed_alst.models.mixers import intercept_recurrences, sharded_mixers
 from deepspeed_alst.models.parts import Parts
 from deepspeed_alst.models.recorded import unrecorded
 from deepspeed_alst.models.state import ModelState
@@ -32,10 +32,7 @@ class MixerRunner:
 
     def __init__(self, layout: Layout, parts: Parts, state: ModelState, tiling: Tiling) -> None:
         self._layout, self._parts, self._state, self._keeps_products = layout, parts, state, tiling.keeps_products
-        self._gathers = state.gathers_mixers
-
-    def shards(self, mixer: nn.Module) -> bool:
-        return has_known_kernels(mixer) and not self._gathers
+        self.sharded = sharded_mixers(parts.layers, state.gathers_mixers)
 
     @functools.cached_property
     def _spans(self) -> Spans:
@@ -45,7 +42,7 @@ class MixerRunner:
         self, mixer: nn.Module, forward: Forward, tile: int, keeps_graphs: bool, /, *args: Any, **kwargs: Any
     ) -> Any:
         """This rank's part of `forward` on each whole document alone. Differentiable and collective."""
-        if self.shards(mixer):
+        if self.sharded[mixer]:
             few = few_tokens((args, kwargs), self._layout.shard_length)
             return self.tiled(mixer, forward, few, tile, keeps_graphs)(args, kwargs)
 

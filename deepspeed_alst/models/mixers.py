@@ -7,7 +7,7 @@ where one is installed, so they are the kernels of our recurrences.
 import math
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import ModuleType
@@ -30,10 +30,14 @@ def has_known_kernels(mixer: nn.Module) -> bool:
     return bool(_files_of(mixer))
 
 
-def gathered_mixers(layers: Sequence[nn.Module], every: bool = False) -> list[str]:
-    """The class names of the mixers that run on the gathered sequence, or of `every` one."""
-    mixers = (mixer for layer in layers for mixer in mixers_of(layer))
-    return sorted({type(mixer).__name__ for mixer in mixers if every or not has_known_kernels(mixer)})
+def sharded_mixers(layers: Sequence[nn.Module], gathers_all: bool) -> dict[nn.Module, bool]:
+    """By mixer, whether it is sharded. The others run on the gathered sequence."""
+    return {mixer: has_known_kernels(mixer) and not gathers_all for layer in layers for mixer in mixers_of(layer)}
+
+
+def mixer_mode(sharded: Mapping[nn.Module, bool]) -> str | None:
+    """The word for `sharded_mixers`, if there are any."""
+    return ("sharded" if all(sharded.values()) else "gathered") if sharded else None
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from deepspeed_alst.models.gradient_hooks import check_gradient_hooks, gradient_
 from deepspeed_alst.models.image_masks import read_image_masks
 from deepspeed_alst.models.inputs import ShardedInputs
 from deepspeed_alst.models.media import PIXELS
-from deepspeed_alst.models.mixers import gathered_mixers
+from deepspeed_alst.models.mixers import sharded_mixers
 from deepspeed_alst.models.parts import find_parts, language_model
 from deepspeed_alst.models.queries import QUERY, TeacherQuery
 from deepspeed_alst.models.sharded_pass import ShardedPass
@@ -152,7 +152,6 @@ class PreparedModel:
         # Replicas that did not compare their batches must still gather and reduce the tower's weights alike.
         unsure = group.size < self.mpu.world.size and (with_backward or has_zero_hooks(model))
         inputs.runs_tower = unsure or any(each[1] for each in reports)
-        self._say_if_gathered(obstacle)
         plan = (
             self.planner.plan(requests, self._forward, training) if with_backward else self.planner.without_backward()
         )
@@ -176,6 +175,7 @@ class PreparedModel:
         def check() -> str | None:
             with patch_attribute(self, "_sharding", True):
                 obstacle = check_token_wise(self.model, self._forward, inputs.text_call)
+            self._say_if_gathered(obstacle)
             if not self._warned and (hooked := hooks_that_see_tiles(self.model)):
                 self._warned = True
                 warnings.warn(
@@ -196,7 +196,9 @@ class PreparedModel:
         return obstacle
 
     def _say_if_gathered(self, obstacle: str | None) -> None:
-        if not self._said_gathered and (names := gathered_mixers(find_parts(self.model).layers, bool(obstacle))):
+        sharded = sharded_mixers(find_parts(self.model).layers, bool(obstacle))
+        names = sorted({type(mixer).__name__ for mixer in sharded if not sharded[mixer]})
+        if names and not self._said_gathered:
             self._said_gathered = True
             warnings.warn(
                 f"{' and '.join(names)} cannot be sharded: {obstacle or 'it passes its state on in code of its own'}. "

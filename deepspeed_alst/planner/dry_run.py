@@ -24,9 +24,9 @@ from deepspeed_alst.loss.logprobs import Logprobs
 from deepspeed_alst.models.families import check_model, model_class
 from deepspeed_alst.models.inputs import ShardedInputs
 from deepspeed_alst.models.lora import Lora
-from deepspeed_alst.models.mixers import has_known_kernels
+from deepspeed_alst.models.mixers import sharded_mixers
 from deepspeed_alst.models.norms import FusedNorms
-from deepspeed_alst.models.parts import HeadKind, find_parts, language_model, mixers_of
+from deepspeed_alst.models.parts import HeadKind, find_parts, language_model
 from deepspeed_alst.models.queries import QUERY, TokenQuery
 from deepspeed_alst.models.sharded_pass import ShardedPass
 from deepspeed_alst.models.state import Findings, ModelState
@@ -96,9 +96,7 @@ class DryModel:
         self._norms = FusedNorms(FusedRmsNorm.apply)
         self._findings = Findings()
         self._scans, self._gathers_mixers = ShortScans(lambda: MetaLedger(self._layouts)), gathers_mixers
-        # By mixer, whether it is sharded.
-        mixers = (mixer for layer in self.parts.layers for mixer in mixers_of(layer))
-        self.mixers = {mixer: has_known_kernels(mixer) and not gathers_mixers for mixer in mixers}
+        self.mixers = sharded_mixers(self.parts.layers, gathers_mixers)
 
     def run(
         self,

@@ -15,6 +15,7 @@ from deepspeed_alst.activations.plan import Plan, TowerNeed
 from deepspeed_alst.config import OffloadSettings, Settings, accumulation_steps, compute_dtype, read_settings
 from deepspeed_alst.kernels.base import Capability
 from deepspeed_alst.models.lora import Lora
+from deepspeed_alst.models.mixers import mixer_mode
 from deepspeed_alst.models.tower import Tower
 from deepspeed_alst.planner.cards import CARDS, GIB, Card, card_like
 from deepspeed_alst.planner.costs import DryRuns, PassCosts
@@ -70,8 +71,7 @@ class Estimator:
 
     def mixers(self, config: Mapping[str, Any]) -> str | None:
         """How they run, if the model has any."""
-        found = self._model(compute_dtype(config)).mixers.values()
-        return ("sharded" if all(found) else "gathered") if found else None
+        return mixer_mode(self._model(compute_dtype(config)).mixers)
 
     def fits(self, config: Mapping[str, Any], length: int) -> bool:
         """Without the search for the fastest plan."""

@@ -17,8 +17,8 @@ from deepspeed_alst.models import tower
 from deepspeed_alst.models.attention import is_intercepted
 from deepspeed_alst.models.families import BY_FRAME, EXACT, check_model
 from deepspeed_alst.models.media import PIXELS, arguments_of
-from deepspeed_alst.models.mixers import gathered_mixers
-from deepspeed_alst.models.parts import find_parts, mixers_of
+from deepspeed_alst.models.mixers import mixer_mode, sharded_mixers
+from deepspeed_alst.models.parts import find_parts
 from deepspeed_alst.models.prepared import prepared_of
 from deepspeed_alst.parallel.collectives import sum_across
 from deepspeed_alst.runtime.prepare import prepare
@@ -37,7 +37,7 @@ class Verdict(NamedTuple):
 
     text: str
     error: float = torch.nan
-    mixers: str = ""  # "sharded" or "gathered", if the model has any
+    mixers: str | None = None  # "sharded" or "gathered", if the model has any
 
 
 def verify(
@@ -96,9 +96,7 @@ def _compare(config: PreTrainedConfig, trust_remote_code: bool, kind: Any, secti
         except Exception as error:
             return Verdict(f"a tiny copy does not run in plain transformers ({_brief(repr(error))})")
         worst = max(worst, _worst_error(model, section, batch, expected_loss, expected))
-    layers = find_parts(model).layers
-    is_gathered = gathered_mixers(layers, prepared_of(model).state.gathers_mixers)
-    mixers = "gathered" if is_gathered else "sharded" * any(map(mixers_of, layers))
+    mixers = mixer_mode(sharded_mixers(find_parts(model).layers, prepared_of(model).state.gathers_mixers))
     return Verdict(EXACT if worst <= TOLERANCE else _DIFFERENT, worst, mixers)
 
 

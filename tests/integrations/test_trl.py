@@ -5,6 +5,7 @@ import importlib
 import pkgutil
 import string
 import warnings
+from unittest import mock
 
 import datasets
 import peft
@@ -110,6 +111,8 @@ def _arguments(name, models, options):
     if name in ("GKD", "Distillation"):
         given["teacher_model"] = AutoModelForCausalLM.from_pretrained(models / "teacher")
         options["max_new_tokens" if name == "GKD" else "max_completion_length"] = 6
+    if "ref_model" in options:
+        given["ref_model"] = AutoModelForCausalLM.from_pretrained(models / options.pop("ref_model"))
     if options.pop("two_teachers", False):
         given["teacher_model"] = {"a": given["teacher_model"], "b": str(models / "gpt2")}
         rows = rows.add_column("teacher_id", ["a" if at % 5 else "b" for at in range(len(rows))])
@@ -152,7 +155,8 @@ def _fit(name, models, folder, ours, stage, model="policy", section=None, resume
     }
     sizes = [] if name == "Reward" else watch_logits(model)
     start = None if "peft_config" in given else weights(model)  # Precomputing partitions them under ZeRO-3.
-    trainer = kind(model=model, args=config_class(**arguments), **given)
+    with mock.patch("transformers.training_args.is_torch_bf16_gpu_available", return_value=True):
+        trainer = kind(model=model, args=config_class(**arguments), **given)
     trainer.rolled_out, start = 0, start or weights(trainer.model)
     with Shapes() if watch else contextlib.nullcontext() as shapes:
         trainer.train(resume_from_checkpoint=resume)
@@ -181,7 +185,8 @@ CASES = [
     more("DPO", 3, {"lora": True}),
     more("DPO", 0, {"model": "experts"}),
     more("DPO", 2, {"section": {"tiled_mlp": None}}),
-    more("DPO", 2, {"precompute_ref_log_probs": True}),
+    # Against its own precomputed values a policy ties, and rounding decides the first step's rewards/accuracies.
+    more("DPO", 2, {"precompute_ref_log_probs": True, "ref_model": "teacher"}),
     more("DPO", 3, {"sync_ref_model": True, "ref_model_sync_steps": 1, "section": {"ring_size": 2}}),
     more("KTO", 2, {}),
     more("KTO", 3, {"precompute_ref_log_probs": True}),
@@ -228,11 +233,16 @@ def test_a_resumed_run_equals_the_plain_trainers(ranks, models, tmp_path, name, 
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize(("name", "options"), [("DPO", {}), ("KTO", {}), ("Reward", {}), ("GKD", {"lmbda": 0.0})])
-def test_in_bf16(ranks, models, tmp_path, name, options):
-    options = {**options, "bf16": True, "max_steps": 1, "eval_strategy": "no"}
-    ours, plain = (ranks(world).run(_fit, name, models, tmp_path, world == 4, 3, **options)[0] for world in (4, 2))
-    assert ours[0][0]["loss"] == pytest.approx(plain[0][0]["loss"], rel=0.03)
+@pytest.mark.parametrize("name", ["DPO", "KTO", "Reward", "GKD", "GRPO", "RLOO", "Distillation"])
+def test_in_bf16(ranks, models, tmp_path, name):
+    options = {"max_steps": 1, "eval_strategy": "no", **({"lmbda": 0.0} if name == "GKD" else {})}
+
+    def fit(world, bf16):
+        return ranks(world).run(_fit, name, models, tmp_path, world == 4, 3, bf16=bf16, **options)[0]
+
+    ours, plain = fit(4, True), fit(2, True)
+    expected = fit(2, False) if name == "GKD" else plain  # Plain GKD's divergence is in bf16, and 6% from fp32's.
+    assert ours[0][0]["loss"] == pytest.approx(expected[0][0]["loss"], rel=0.03)
     assert_close(*({key: torch.tensor(change) for key, change in run[1].items()} for run in (ours, plain)), 0.2)
 
 

@@ -173,21 +173,26 @@ class Encoder:
                 for each in chat.messages
             ]
             chat = replace(chat, messages=messages, tools=map_strings(chat.tools, self._as_text))
-        encoded = Encoded(
-            [], True, notes, images=[self.images.read(each, folder) for each in chat.images if self.images]
-        )
+        encoded = Encoded([], True, notes, images=self.images.read(chat.images, folder) if self.images else [])
         answers = 0
         for passage in passages(chat, replies):
             answers += len(passage.replies)
             if self.images and encoded.images:
                 passage = self.images.expanded(passage, chat.messages[: chat.trained[answers - 1]], encoded.images)
-            encoded.documents += tokens.documents(passage)
+            encoded.documents += map(self._started, tokens.documents(passage))
             encoded.stops |= {reply.stop for _, reply in passage.replies} - tokens.stops
         for stop in self.tokenizer.convert_ids_to_tokens(sorted(encoded.stops)):
             notes.append(f"Chats with answers that end in {stop}, which becomes a stop token of the trained model")
         if len(encoded.documents) > 1:
             notes.append("Chats that became several documents, so that each answer follows its own prompt")
         return encoded
+
+    def _started(self, document: np.ndarray) -> np.ndarray:
+        """With the start token that a processor adds where the template has written none."""
+        start = self.tokens.start
+        if document[: len(start), 0].tolist() == start or not (self.images and self.images.adds_special_tokens):
+            return document
+        return np.concatenate([np.array([(each, IGNORE) for each in start], document.dtype), document])
 
     def _make_replies(self, source: str, kwargs: str) -> Replies:
         variables = {**self.tokenizer.special_tokens_map, **json.loads(kwargs)}

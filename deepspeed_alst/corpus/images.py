@@ -1,5 +1,6 @@
 """The images of chats: finding them in a row, and what the model's processor makes of them."""
 
+import functools
 import io
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -56,23 +57,30 @@ class Images:
 
     def __init__(self, model: str, placeholder: int, trust_remote_code: bool) -> None:
         self.placeholder, self._fault = placeholder, ""
+        self._places_matter: bool | None = None
         try:
             self.processor: Any = AutoProcessor.from_pretrained(model, trust_remote_code=trust_remote_code)
         except (OSError, ValueError, TypeError, ImportError) as error:  # Text needs none.
             self.processor, self._fault = None, f" ({' '.join(str(error).split()).split('. ')[0]})"
 
-    def read(self, source: Any, folder: Path) -> Image:
-        """A relative path starts at `folder`."""
-        if not getattr(self.processor, "image_token", None):
-            raise ValueError(f"the row has an image, but --model has no processor that loads{self._fault}")
-        data, name = _bytes_of(source, folder)
-        try:
-            found = self._process([data], return_text_replacement_offsets=True)
-        except Exception as error:  # Each image format has errors of its own.
-            reason = "its format is unknown" if "cannot identify" in str(error) else str(error).rstrip(".")
-            raise ValueError(f"{name} cannot be read as an image ({reason})") from None
-        text = found["text_replacement_offsets"][0][0]["replacement"]
-        return Image(data, text, int((found["input_ids"] == self.placeholder).sum()))
+    @functools.cached_property
+    def adds_special_tokens(self) -> bool:
+        """To a rendered chat, which a processor may do and a tokenizer never does."""
+        if not (getattr(self.processor, "image_token", None) and self.processor.chat_template):
+            return False
+        return len(self.processor(text=["a"])["input_ids"][0]) > len(self.processor.tokenizer.tokenize("a"))
+
+    def read(self, sources: Sequence[Any], folder: Path) -> list[Image]:
+        """Those of one chat. A relative path starts at `folder`."""
+        images = [self._read_alone(source, folder) for source in sources]
+        if len(images) < 2:
+            return images
+        if self._places_matter is None:  # Some processors number a chat's images, or size them by their count.
+            self._places_matter = self._as_one_sample([images[0].data] * 2) != [images[0]] * 2
+        together = self._as_one_sample([each.data for each in images]) if self._places_matter else images
+        if [each.tokens for each in together] != [each.tokens for each in images]:
+            raise ValueError("this model sizes an image by how many its chat has. Give each row one image")
+        return together
 
     def expanded(self, passage: Passage, prompt: Sequence[Message], images: Sequence[Image]) -> Passage:
         """With each image's text for the token that the template wrote. `prompt` is that of its last answer."""
@@ -97,21 +105,37 @@ class Images:
 
     def inputs(self, files: Sequence[bytes], ids: Tensor) -> dict[str, Any]:
         """What the model takes beside `ids`, which hold these images."""
-        found = {
-            key: value for key, value in self._process(files).items() if key not in ("input_ids", "attention_mask")
-        }
+        # Each as a sample of its own, since a row holds several chats.
+        found = self._process([[each] for each in files])
+        found = {key: value for key, value in found.items() if key not in ("input_ids", "attention_mask")}
         return found | {
             key: (ids == self.placeholder).to(torch.long) for key in found if key.endswith("token_type_ids")
         }
 
-    def _process(self, files: Sequence[bytes], **options: Any) -> Mapping[str, Any]:
+    def _read_alone(self, source: Any, folder: Path) -> Image:
+        if not getattr(self.processor, "image_token", None):
+            raise ValueError(f"the row has an image, but --model has no processor that loads{self._fault}")
+        data, name = _bytes_of(source, folder)
+        try:
+            return self._as_one_sample([data])[0]
+        except Exception as error:  # Each image format has errors of its own.
+            reason = "its format is unknown" if "cannot identify" in str(error) else str(error).rstrip(".")
+            raise ValueError(f"{name} cannot be read as an image ({reason})") from None
+
+    def _as_one_sample(self, files: Sequence[bytes]) -> list[Image]:
+        places = self._process([files], return_text_replacement_offsets=True)["text_replacement_offsets"][0]
+        texts = [each["replacement"] for each in places]
+        counts = [ids.count(self.placeholder) for ids in self.processor.tokenizer(texts)["input_ids"]]
+        return [Image(*each) for each in zip(files, texts, counts, strict=True)]
+
+    def _process(self, samples: Sequence[Sequence[bytes]], **options: Any) -> Mapping[str, Any]:
         from PIL import Image as Pillow
         from transformers.image_utils import load_image
 
-        images = [load_image(Pillow.open(io.BytesIO(data))) for data in files]  # upright and in RGB
-        # Each as a sample of its own, since some processors size an image by how many its sample has.
-        texts, samples = [self.processor.image_token] * len(images), [[each] for each in images]
-        return self.processor(text=texts, images=samples, padding=True, return_tensors="pt", **options)
+        # Upright, and in RGB.
+        images = [[load_image(Pillow.open(io.BytesIO(data))) for data in files] for files in samples]
+        texts = [" ".join([self.processor.image_token] * len(files)) for files in samples]
+        return self.processor(text=texts, images=images, padding=True, return_tensors="pt", **options)
 
 
 def _bytes_of(source: Any, folder: Path) -> tuple[bytes, str]:

@@ -3,9 +3,11 @@
 import argparse
 import base64
 import json
+from unittest import mock
 
 import datasets
 import pytest
+import tokenizers
 import torch
 import transformers
 
@@ -50,9 +52,7 @@ def test_a_batch_is_the_processors(read, folders, model):
     model = model if "/" in model else folders / model
     batch, processor = read([{"messages": TALK}], model).batch([0]), transformers.AutoProcessor.from_pretrained(model)
     text = processor.apply_chat_template(TALK)
-    expected = processor(
-        text=[text], images=[list(map(picture, range(3)))], return_tensors="pt", add_special_tokens=False
-    )
+    expected = processor(text=[text], images=[list(map(picture, range(3)))], return_tensors="pt")
     length = batch["input_ids"].shape[1]
     assert expected["input_ids"].shape[1] - length in (0, 1)  # What follows the last stop token is left out.
     if "pixel_attention_mask" in batch:  # Its tiles are padded by sample, with black ones.
@@ -62,6 +62,45 @@ def test_a_batch_is_the_processors(read, folders, model):
         assert torch.equal(batch[key], expected[key][:, :length] if key.endswith("_ids") else expected[key]), key
     answers = processor.tokenizer.decode(batch["labels"][batch["labels"] >= 0], skip_special_tokens=True)
     assert answers.replace(" ", "") == "Grey.No."
+
+
+@pytest.mark.parametrize("written", ["", "{{ bos_token }}"])
+@pytest.mark.parametrize("parts", [["Hi"], [{"path": "pics/0.png"}, "Hi"]], ids=["text", "image"])
+def test_a_chat_has_the_start_token_that_it_has_at_inference(read, tmp_path, monkeypatch, written, parts):
+    processor = save_vlm(tmp_path / "model", "llava")
+    processor.tokenizer.bos_token, processor.chat_template = "<pad>", written + processor.chat_template
+    starting = tokenizers.processors.TemplateProcessing("<pad> $A", special_tokens=[("<pad>", 0)])
+    processor.tokenizer.backend_tokenizer.post_processor = starting
+    processor.save_pretrained(tmp_path / "model")
+    batch = read([{"messages": chat(*parts)}], tmp_path / "model").batch([0])
+    monkeypatch.chdir(tmp_path / "data")
+    expected = processor.apply_chat_template(chat(*parts), tokenize=True, return_dict=True)["input_ids"]
+    assert batch["input_ids"].tolist() == expected and expected[0].count(0) == 1
+    assert processor.decode(batch["labels"][batch["labels"] >= 0]) == "Grey.</s>"
+
+
+def test_images_are_numbered_as_the_processor_numbers_them(read, folders):
+    """As MiniCPM-V's does."""
+    plain = transformers.LlavaProcessor.replace_image_token
+
+    def numbered(self, image_inputs, image_idx, **more):
+        return f"#{image_idx}" + plain(self, image_inputs, image_idx, **more)
+
+    with mock.patch.object(transformers.LlavaProcessor, "replace_image_token", numbered):
+        ids = read([{"messages": TALK}], folders / "llava").batch([0])["input_ids"][0]
+    text = transformers.AutoTokenizer.from_pretrained(folders / "llava").decode(ids, skip_special_tokens=True)
+    assert "#0And #1?" in text and "#2" in text
+
+
+def test_images_that_are_sized_by_their_count_are_refused(read, folders):
+    """As LLaVA-OneVision's are."""
+
+    def sized(self, image_inputs, image_idx, **more):
+        return self.image_token * (16 // len(image_inputs["pixel_values"]))
+
+    sizing = mock.patch.object(transformers.LlavaProcessor, "replace_image_token", sized)
+    with sizing, pytest.raises(ValueError, match=r"rows.jsonl.*2.*Give each row one image"):
+        read([{"messages": chat({"path": "pics/0.png"})}, {"messages": TALK}], folders / "llava")
 
 
 def test_every_layout_gives_the_same_batch(read, tmp_path):

@@ -18,7 +18,7 @@ from deepspeed_alst.models.prepared import PreparedModel
 from deepspeed_alst.parallel.collectives import gather_or_raise, share_first
 from deepspeed_alst.parallel.groups import world_group
 from deepspeed_alst.upstream import trl
-from deepspeed_alst.upstream.patching import patch_attribute
+from deepspeed_alst.upstream.patching import patch_attribute, require
 from deepspeed_alst.zero.hooks import without_zero_hooks
 
 
@@ -29,6 +29,7 @@ class Sampling:
         self._trainer, self._replicas, self._models = trainer, replicas, models
         self._passes: collections.Counter[int] = collections.Counter()
         self._stopped, self._has_prompts = False, True
+        self._scoring: dict[type, type] = {}
 
     def take_over_rollouts(self) -> None:
         """For GRPO, RLOO and Distillation."""
@@ -37,6 +38,9 @@ class Sampling:
         trl.wrap_method(trainer, trl.GENERATE, self._generate)
         if hasattr(trainer, "reward_funcs"):
             trl.wrap_method(trainer, trl.REWARDS, self._rewards)
+        elif kinds := require(trainer, trl.SCORING_ENVIRONMENTS):
+            self._scoring = {kind: type(kind.__name__, (_Scored,), {}) for kind in kinds}
+            setattr(trainer, trl.SCORING_ENVIRONMENTS, list(self._scoring.values()))
         if self._replicas.members.rank and getattr(trainer, "environment_factories", None):
             trl.replace_environments(trainer, _IdleEnvironment)
 
@@ -75,7 +79,22 @@ class Sampling:
         with trl.weights_gathered(self._trainer):
             outcome = self._attempt(functools.partial(generate, prompts))
         # The dict holds a rollout's extra fields. Only reward functions read those, and they may not pickle.
-        return self._share(*outcome, lambda result: [{} if isinstance(part, dict) else part for part in result])
+        result = self._share(*outcome, lambda result: [{} if isinstance(part, dict) else part for part in result])
+        if self._scoring:
+            self._score_environments()
+        return result
+
+    def _score_environments(self) -> None:
+        """Distillation asks them for rewards on every rank, so it gets stand-ins with the first rank's answers."""
+        trainer, kinds, stand_ins = self._trainer, list(self._scoring), list(self._scoring.values())
+
+        def ask() -> list[Any]:
+            return [
+                (kinds.index(type(each)), each.get_reward()) if type(each) in kinds else None
+                for each in trainer.environments
+            ]
+
+        trainer.environments = [each and stand_ins[each[0]](each[1]) for each in self._share(*self._attempt(ask))]
 
     def _rewards(self, calculate: Callable[..., Tensor], *args: Any) -> Tensor:
         """Reward models run sharded. Functions run once, as they may be random or paid for."""
@@ -142,6 +161,11 @@ class Sampling:
 class _IdleEnvironment:
     def reset(self, **row: Any) -> None:
         pass
+
+
+class _Scored:
+    def __init__(self, reward: float | None) -> None:
+        self.get_reward = lambda: reward
 
 
 def _no_reward(prompts: Sequence[Any], **more: Any) -> list[float]:

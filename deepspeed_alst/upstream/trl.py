@@ -12,6 +12,7 @@ from deepspeed_alst.upstream.patching import patch_attribute, require
 FLAG = "fused_lm_head"  # the argument by which a trainer asks a model for log-probabilities
 ROLL_OUT, GENERATE, REWARDS = "_generate_and_score_completions", "_generate", "_calculate_rewards"
 MAYBE_GENERATE = "_maybe_generate"
+SCORING_ENVIRONMENTS = "_env_reward_types"  # the classes whose `get_reward` Distillation logs after a rollout
 _RECORDS = ("_metrics", "_pending_metrics")
 _GIVEN = "_rollout_size_given"
 _ALIASES = ("trl.experimental.kto", "trl.experimental.distillation")  # Their trainers only warn that they have moved.

@@ -96,6 +96,16 @@ class Observing:
         return string.ascii_lowercase[torch.randint(26, ())]
 
 
+class Scoring(Observing):
+    def get_reward(self):
+        return torch.rand(()).item()
+
+
+class Unscorable(Observing):
+    def get_reward(self):
+        raise OSError("The judge is down.")
+
+
 class Crashing:
     def reset(self, **row):
         raise OSError("The sandbox is down.")
@@ -200,6 +210,8 @@ CASES = [
     more("Reward", 2, {"lora": True, "center_rewards_coefficient": 0.1}),
     more("GKD", 2, {"lmbda": 0.0, "beta": 0.0}),
     more("Distillation", 2, {"beta": 1.0, "lora": True}),
+    more("Distillation", 2, {"environment_factory": Scoring}),
+    more("GRPO", 2, {"environment_factory": Scoring}),
     more("ORPO", 2, {}),
     more("CPO", 2, {}),
 ]
@@ -270,6 +282,12 @@ def test_no_model_makes_more_than_a_tile_of_logits(ranks, models, tmp_path, name
 )
 def test_faults_reach_every_rank(ranks, models, tmp_path, stage, options, message):
     fails_everywhere(ranks(4), message, _fit, "GRPO", models, tmp_path, True, stage, eval_strategy="no", **options)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", ["GRPO", "Distillation"])
+def test_a_fault_in_an_environments_reward_reaches_every_rank(ranks, models, tmp_path, name):
+    fails_everywhere(ranks(4), "judge is down", _fit, name, models, tmp_path, True, 2, environment_factory=Unscorable)
 
 
 @pytest.mark.slow

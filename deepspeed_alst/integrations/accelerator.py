@@ -9,7 +9,7 @@ import accelerate.scheduler
 import deepspeed
 import deepspeed.comm as dist
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, PartialState
 from accelerate.utils import recursively_apply
 from torch import Tensor
 
@@ -126,6 +126,7 @@ def engine_started_by(start_engine: Callable[..., Any]) -> Iterator[None]:
 
 class _ReplicaView:
     replicas: Replicas
+    split_between_processes = PartialState.split_between_processes  # which then reads the two counts below
 
     @property
     def num_processes(self) -> int:

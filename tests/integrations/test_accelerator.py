@@ -23,6 +23,9 @@ def _loop(ours, stage, too_late=False):
     if too_late:
         deepspeed_alst.prepare_accelerator(accelerator)
     log = [accelerator.num_processes, len(loader)]
+    for padding in (False, True):
+        with accelerator.split_between_processes(list(range(5)), apply_padding=padding) as mine:
+            log += accelerator.gather_for_metrics(mine)
     for batch in loader:
         with accelerator.accumulate(engine):
             loss = engine(**batch).loss

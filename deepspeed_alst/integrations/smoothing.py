@@ -1,6 +1,6 @@
 """The Trainer's label smoothing, on tiles."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,11 @@ from torch import Tensor
 from deepspeed_alst.batch.documents import find_documents
 from deepspeed_alst.loss.logprobs import Logprobs
 from deepspeed_alst.models.queries import TokenQuery
+
+
+def smooth_next_tokens(smoother: Callable[..., Tensor], output: Any, labels: Tensor, **options: Any) -> Tensor:
+    """On whole logits. The Trainer shifts labels only for classes that it lists, and lacks most image-text ones."""
+    return smoother(output, labels, **options | {"shift_labels": True})
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from deepspeed_alst.config import SECTION, Settings, load_config
 from deepspeed_alst.integrations.accelerator import Replicas, attach, launch_settings
 from deepspeed_alst.integrations.distillation import gkd_loss
 from deepspeed_alst.integrations.pixels import moved_but_for_pixels
-from deepspeed_alst.integrations.smoothing import TiledSmoother
+from deepspeed_alst.integrations.smoothing import TiledSmoother, smooth_next_tokens
 from deepspeed_alst.integrations.trl import TrlSupport
 from deepspeed_alst.models.parts import language_model
 from deepspeed_alst.models.prepared import prepared_of
@@ -91,7 +91,11 @@ class SequenceParallelMixin(TrainerHooks):
             return gkd_loss(self, model, inputs, call.get("num_items_in_batch"))
         wants_logits = call.get("return_outputs") and not self._wants_only_loss
         with ExitStack() as stack:
-            if compute.__module__ in _SMOOTHING and not wants_logits and self._smooths(inputs):
+            smooths = compute.__module__ in _SMOOTHING and self._smooths(inputs)
+            if smooths and wants_logits:
+                shifting = functools.partial(smooth_next_tokens, self.label_smoother)
+                stack.enter_context(patch_attribute(self, "label_smoother", shifting))
+            elif smooths:
                 smoother = TiledSmoother(self.label_smoother.epsilon, inputs, self._settings.loss_reduction)
                 stack.enter_context(patch_attribute(self, "label_smoother", smoother))
                 inputs = {**inputs, QUERY: smoother.query}

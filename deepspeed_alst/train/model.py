@@ -61,8 +61,8 @@ def set_up_tower(model: nn.Module, reads: bool, trains: bool, frozen: bool, conf
     tower, verdict = Tower.of(inner), media_verdict(inner, "image")
     if reads and verdict != EXACT and not read_settings(config).allow_unverified_model:
         raise ValueError(f"--model is not known to train exactly on images: {verdict}. Train it on text.")
-    if frozen and not tower:
-        raise ValueError("--model has no vision tower. Leave out --freeze-tower.")
+    if frozen and not (tower and tower.stacks):
+        raise ValueError("--model has no vision tower with layers of its own. Leave out --freeze-tower.")
     for module in () if not tower else tower.modules if not trains else tower.stacks * frozen:
         module.requires_grad_(False)
 

@@ -12,6 +12,7 @@ import transformers
 import trl
 
 import deepspeed_alst
+from deepspeed_alst.train.model import set_up_tower
 from deepspeed_alst.verifier.samples import Samples, padded
 from tests.commands import flags, metrics, run
 from tests.harness import assert_close, ds_config, same_gradients, since, weights
@@ -59,6 +60,11 @@ def test_command(ranks, tmp_path, family, stage, more):
     changed = {name.split(".")[1] for name, change in since(weights(before), after).items() if change.any()}
     assert {"multi_modal_projector", "visual"} & changed and bool({"vision_tower", "visual"} & changed) == (not more)
     assert type(transformers.AutoProcessor.from_pretrained(tmp_path / "run/final")) is type(processor)
+
+
+def test_a_model_with_no_tower_to_freeze_is_refused():
+    with pytest.raises(ValueError, match="Leave out --freeze-tower"):
+        set_up_tower(vlm("gemma4_unified"), True, True, True, ds_config())
 
 
 def test_text_alone_keeps_the_tower(ranks, tmp_path):
@@ -122,7 +128,7 @@ def test_a_processors_batch_with_a_video(ranks, tmp_path, family):
     ranks(2).run(_processors_batch, tmp_path)
 
 
-def _trainer(kind, folder):
+def _trainer(kind, folder, **more):
     model = vlm("qwen3_vl", 3)
     samples = Samples(model)
     rows = [samples.document(2, *["image"] * (at % 3), *["video"] * (at == 5), 3 + at) for at in range(8)]
@@ -130,7 +136,7 @@ def _trainer(kind, folder):
     config |= {"zero_optimization": {"stage": 2, "reduce_bucket_size": 9999}, "sequence_parallel": {"size": 2}}
     options = {"optim": "sgd", "learning_rate": 0.05, "max_grad_norm": 100.0, "max_steps": 2, "save_strategy": "no"}
     options |= {"per_device_train_batch_size": 8, "disable_tqdm": True, "remove_unused_columns": False}
-    return kind(model, transformers.TrainingArguments(folder, deepspeed=config, **options), padded, rows * 2)
+    return kind(model, transformers.TrainingArguments(folder, deepspeed=config, **options, **more), padded, rows * 2)
 
 
 @on_cpu_ranks
@@ -145,6 +151,27 @@ def _fit(folder, ours):
             for batch in (next(iter(loader)), trainer._prepare_inputs(padded(trainer.train_dataset))):
                 assert {key for key in batch if batch[key].is_cpu} == {key for key in batch if "pixel" in key} != set()
     return {name: change.tolist() for name, change in since(start, trainer.model).items()}
+
+
+@on_cpu_ranks
+def _smoothed_losses(folder):
+    trainer = _trainer(deepspeed_alst.Trainer, folder, label_smoothing_factor=0.1)
+    trainer.train()
+    trainer.model_wrapped.eval()
+    batch = padded(trainer.train_dataset[:4])
+    tiled, whole = (trainer.prediction_step(trainer.model_wrapped, dict(batch), only) for only in (True, False))
+    logits, labels = whole[1][:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten()
+    return (
+        tiled[0].item(),
+        whole[0].item(),
+        torch.nn.functional.cross_entropy(logits, labels, label_smoothing=0.1).item(),
+    )
+
+
+@pytest.mark.extended
+def test_label_smoothing_predicts_next_tokens_with_whole_logits_too(ranks, tmp_path):
+    *losses, expected = ranks(2).run(_smoothed_losses, tmp_path)[0]
+    assert losses == pytest.approx([expected] * 2, rel=1e-5)
 
 
 def test_trainer_leaves_pixels_in_host_memory(ranks, tmp_path):

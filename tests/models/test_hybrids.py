@@ -179,9 +179,10 @@ def _within_budget(config):
     return peaks
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "config",
-    [hybrid(), pytest.param(tiny("mamba2", 4, hidden_size=32, num_heads=4, chunk_size=64), marks=pytest.mark.extended)],
+    [hybrid(), tiny("mamba2", 4, hidden_size=32, num_heads=4, chunk_size=64)],
     ids=["delta", "mamba2"],
 )
 def test_a_budget_holds_for_long_and_short_documents(ranks, config):

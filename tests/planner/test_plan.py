@@ -69,7 +69,10 @@ def test_long_lengths_are_extrapolated_to_what_their_own_dry_run_gives(model, lo
     assert seconds[0] == pytest.approx(seconds[1], rel=0.05)
 
 
-@pytest.mark.parametrize(("family", "mixers", "share"), [("mamba2", "sharded", 0.4), ("rwkv", "gathered", None)])
+@pytest.mark.parametrize(
+    ("family", "mixers", "share"),
+    [("mamba2", "sharded", 0.4), pytest.param("rwkv", "gathered", None, marks=pytest.mark.extended)],
+)
 @pytest.mark.slow
 def test_more_ranks_help_only_sharded_mixers(family, mixers, share):
     estimator = Estimator(tiny(family, **{"chunk_size": 256} if share else {}), NODE)
@@ -159,7 +162,7 @@ def test_command_with_too_small_a_card(capsys):
     assert "8,192 tokens do not fit" in text and "attention on torch_flash" in text and "Nothing fits in device" in text
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_command_with_memory_alone(capsys):
     assert command("--gpu-memory=80GB", "--json") == 0
     answer = json.loads(capsys.readouterr().out)

@@ -167,7 +167,10 @@ def _holds(stage, passes, accumulate):
     assert max(peaks) <= limit, (limit, peaks)
 
 
-@pytest.mark.parametrize(("stage", "passes", "accumulate"), [(2, 2, 1), (3, 2, 1), (2, 1, 2), (0, 1, 2)])
+@pytest.mark.parametrize(
+    ("stage", "passes", "accumulate"),
+    [(3, 2, 1), (2, 1, 2), *(pytest.param(*each, marks=pytest.mark.extended) for each in [(2, 2, 1), (0, 1, 2)])],
+)
 def test_a_budget_holds_with_two_passes_and_with_accumulation(ranks, stage, passes, accumulate):
     ranks(2).run(_holds, stage, passes, accumulate, timeout=400)
 

@@ -173,18 +173,19 @@ def test_the_frames_of_a_video_are_shared(ranks):
     assert shares == pytest.approx([1 / 3, 2 / 3], abs=0.02)
 
 
-def _long_image():
-    plain, model, samples = _pair("gemma4_unified")
-    rows = samples.document(2, "image", 9)
-    same_gradients(plain, model, lambda it: it(**rows).loss)
-    model.config.text_config.sliding_window = 3
+def _image_in_a_window(window):
+    plain = vlm("gemma4_unified")
+    plain.config.text_config.sliding_window = window
+    assert "sliding_attention" in plain.config.text_config.layer_types
+    rows, model = Samples(plain).document(2, "image", 9), copy.deepcopy(plain)
     deepspeed_alst.prepare(model, ds_config())
-    model(**rows)
+    same_gradients(plain, model, lambda it: it(**rows).loss)
 
 
 @pytest.mark.extended
 def test_an_image_that_would_see_past_the_window_is_refused(ranks):
-    fails_everywhere(ranks(2), "An image of 4 tokens would see past", _long_image)
+    ranks(2).run(_image_in_a_window, 4)
+    fails_everywhere(ranks(2), "An image of 4 tokens would see past", _image_in_a_window, 3)
 
 
 def _older_name():

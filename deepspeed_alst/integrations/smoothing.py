@@ -1,4 +1,4 @@
-"""The Trainer's label smoothing, on tiles."""
+"""The Trainer's label smoothing: on tiles, unless the caller wants whole logits."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

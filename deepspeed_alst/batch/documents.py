@@ -22,10 +22,11 @@ class Documents:
     starts: Tensor  # true on each document's first token
     positions: Tensor
 
-    def targets(self, labels: Tensor | None, shift_labels: Tensor | None, ignore: int = IGNORE) -> Tensor:
-        """What each position predicts, `IGNORE` if nothing. No position predicts the start of a document."""
+    def targets(self, batch: Mapping[str, Any]) -> Tensor:
+        """Returns what each position predicts, or `IGNORE`. No position predicts the start of a document."""
+        shift_labels, ignore = batch.get("shift_labels"), ignored_label(batch)
         if shift_labels is None:
-            shift_labels = F.pad(like(labels, self.real, "labels")[:, 1:].long(), (0, 1), value=ignore)
+            shift_labels = F.pad(like(batch.get("labels"), self.real, "labels")[:, 1:].long(), (0, 1), value=ignore)
         shift_labels = like(shift_labels, self.real, "shift_labels").long()
         targets = shift_labels.masked_fill(F.pad(self.starts[:, 1:], (0, 1)) | (shift_labels == ignore), IGNORE)
         self.check_padding(targets)
@@ -49,6 +50,12 @@ class Documents:
         document = self.starts.flatten().cumsum(0).view_as(targets)
         counts = torch.bincount(document[targets != IGNORE], minlength=int(document.max()) + 1)
         return labelled / counts.clamp(min=1)[document], int(torch.count_nonzero(counts))
+
+
+def ignored_label(batch: Mapping[str, Any]) -> int:
+    """Returns the label that this batch uses for tokens without a loss."""
+    ignore = batch.get("ignore_index")
+    return IGNORE if ignore is None else int(ignore)
 
 
 def find_documents(batch: Mapping[str, Any]) -> Documents:

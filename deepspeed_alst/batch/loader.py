@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 
-from deepspeed_alst.batch.documents import BOUNDARY_KEYS, IGNORE, MEDIA, find_documents
+from deepspeed_alst.batch.documents import BOUNDARY_KEYS, IGNORE, MEDIA, find_documents, ignored_label
 from deepspeed_alst.batch.fingerprint import fingerprint
 from deepspeed_alst.parallel.collectives import gather_ints, gather_objects, gather_or_raise, raise_on_all_ranks
 from deepspeed_alst.parallel.groups import Group
@@ -127,12 +127,12 @@ def count_labels(batch: Mapping[str, Any], mpu: Mpu) -> int:
     """The labelled tokens of a batch, or for "sample" its documents that have any."""
     reduction = mpu.settings.loss_reduction
     if mpu.has_prompt and batch.get("labels") is not None:  # It predicts each row's first token too.
-        labelled = (batch["labels"] != IGNORE) & (
-            1 if batch.get("attention_mask") is None else batch["attention_mask"] != 0
-        )
+        labelled = (batch["labels"] != IGNORE) & (batch["labels"] != ignored_label(batch))
+        if batch.get("attention_mask") is not None:
+            labelled &= batch["attention_mask"] != 0
         return int((labelled.any(1) if reduction == "sample" else labelled).sum())
     documents = find_documents(batch)
-    return documents.weights(documents.targets(batch.get("labels"), batch.get("shift_labels")), reduction)[1]
+    return documents.weights(documents.targets(batch), reduction)[1]
 
 
 def _filler(batch: Any) -> dict[str, Any]:

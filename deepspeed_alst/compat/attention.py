@@ -21,7 +21,8 @@ from deepspeed_alst.models.families import check_attention_only
 from deepspeed_alst.models.masks import overlay_error, read_mask
 from deepspeed_alst.parallel.collectives import assemble, gather_or_raise
 from deepspeed_alst.parallel.groups import Group, Topology
-from deepspeed_alst.parallel.mpu import Mpu, start_distributed
+from deepspeed_alst.parallel.launch import start_distributed
+from deepspeed_alst.parallel.mpu import Mpu
 from deepspeed_alst.upstream.transformers import attention_name
 
 _ARCHITECTURE = ("model_type", "hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size")

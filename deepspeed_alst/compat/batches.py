@@ -98,9 +98,9 @@ class UlyssesSPFwdLossBwdWithLogits:
 def _shard(batch: Mapping[str, Any], group: Group) -> dict[str, Any]:
     """Rows are filled up to a multiple of the group's size with unlabelled tokens, which no real token sees."""
     documents = find_documents(batch)
-    whole = {key: value for key, value in batch.items() if key not in ("labels", *BOUNDARY_KEYS)}
+    whole = {key: value for key, value in batch.items() if key not in ("labels", "ignore_index", *BOUNDARY_KEYS)}
     whole["position_ids"] = documents.positions
-    whole["shift_labels"] = documents.targets(batch.get("labels"), batch.get("shift_labels"))
+    whole["shift_labels"] = documents.targets(batch)
     rows, length = documents.real.shape
     for key, value in whole.items():
         if isinstance(value, Tensor) and value.shape[:2] == (rows, length):

@@ -17,7 +17,7 @@ from deepspeed_alst.config import SECTION, Settings, load_config, read_settings
 from deepspeed_alst.integrations.pixels import prepare_loader
 from deepspeed_alst.parallel.collectives import gather_objects
 from deepspeed_alst.parallel.groups import strided_group, world_group
-from deepspeed_alst.parallel.mpu import start_distributed
+from deepspeed_alst.parallel.launch import start_distributed
 from deepspeed_alst.runtime.prepare import initialize
 from deepspeed_alst.upstream.patching import intercept, patch_attribute
 from deepspeed_alst.upstream.torch import tree_leaves

@@ -32,7 +32,7 @@ class TiledSmoother:
         self, output: Any, labels: Tensor, shift_labels: bool = True, num_items_in_batch: Any = None
     ) -> Tensor:
         documents, losses = find_documents(self.batch), output.logits[..., 0]
-        weights, count = documents.weights(documents.targets(labels, self.batch.get("shift_labels")), self.reduction)
+        weights, count = documents.weights(documents.targets({**self.batch, "labels": labels}), self.reduction)
         divisor = num_items_in_batch if count and num_items_in_batch is not None else max(count, 1)
         return (losses * weights.to(losses.device)).sum() / divisor
 

@@ -118,7 +118,7 @@ class ShardedInputs:
         if self.has_labels:
             if kept.shape != documents.real.shape:
                 raise ValueError("logits_to_keep cannot be combined with labels. Set unwanted labels to -100 instead.")
-            targets = documents.targets(call.get("labels"), call.get("shift_labels"), call.get("ignore_index", IGNORE))
+            targets = documents.targets(call)
             _check_range(targets[targets != IGNORE], "labels", vocabulary, ", or -100 to skip")
             weights, self.count = documents.weights(targets, reduction)
             self.targets, self.weights = layout.shard(targets, IGNORE)[0], layout.shard(weights)[0]

@@ -230,6 +230,7 @@ def _check_same_batch(
     rows, length = (*getattr(tokens, "shape", ()), 0, 0)[:2]
     keys = (
         *_SAME_ON_ALL_RANKS,
+        "ignore_index",
         "logits_to_keep",
         "cu_seq_lens_q",
         "seq_idx",

@@ -1,23 +1,11 @@
 """The object that tells DeepSpeed how ranks are grouped."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
-import deepspeed
-from deepspeed.accelerator import get_accelerator
-
 from deepspeed_alst.config import Settings, accumulation_steps
 from deepspeed_alst.parallel.groups import Topology, strided_group, world_group
-
-
-def start_distributed() -> None:
-    """Join the launcher's process group, on this rank's device."""
-    get_accelerator().set_device(int(os.environ.get("LOCAL_RANK", 0)))
-    if not deepspeed.comm.is_initialized():
-        if "RANK" not in os.environ and "OMPI_COMM_WORLD_RANK" not in os.environ:
-            raise RuntimeError("No process group is running. Start the program with `deepspeed your_script.py`.")
-        deepspeed.init_distributed()
+from deepspeed_alst.parallel.launch import ranks_on_this_node
 
 
 class Mpu:
@@ -41,6 +29,7 @@ class Mpu:
             )
         self.topology = Topology(strided_group(size), strided_group(ulysses), strided_group(size // ulysses, ulysses))
         self.replicas = self.world.size // size
+        self.ranks_on_node = ranks_on_this_node(self.world)
         self.accumulation_steps = accumulation_steps(config, self.replicas)
         self.has_prompt = False  # whether a learned prompt comes before each row
         self.predicts_tokens = True  # whether labels are next tokens, and not classes

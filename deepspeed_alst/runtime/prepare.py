@@ -20,7 +20,8 @@ from deepspeed_alst.models.prepared import PreparedModel
 from deepspeed_alst.models.wrapper import Wrapper
 from deepspeed_alst.parallel.collectives import gather_objects, raise_on_all_ranks
 from deepspeed_alst.parallel.groups import local_device, world_group
-from deepspeed_alst.parallel.mpu import Mpu, start_distributed
+from deepspeed_alst.parallel.launch import start_distributed
+from deepspeed_alst.parallel.mpu import Mpu
 from deepspeed_alst.runtime.budget import Budget
 from deepspeed_alst.runtime.guard import PassChecks, guard_steps, uses_fp16
 from deepspeed_alst.upstream.torch import set_allocator
@@ -68,9 +69,7 @@ def initialize(*args: Any, **kwargs: Any) -> tuple[Any, Any, Any, Any]:
     config = call.get("config") or call.get("config_params") or from_flags
     if config is None or call.get("model") is None:
         raise ValueError("deepspeed_alst.initialize needs a model and a config.")
-    launch = {key: call[key] for key in ("distributed_port", "dist_init_required") if key in call}
-    if launch:
-        deepspeed.init_distributed(**launch)
+    start_distributed(**{key: call[key] for key in ("distributed_port", "dist_init_required") if key in call})
     mpu = prepare(call["model"], config)
     if from_flags is None:
         call["config"] = load_config(config)

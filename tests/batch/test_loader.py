@@ -84,3 +84,17 @@ def _misuse(kind):
 @pytest.mark.parametrize("kind", ["cannot tell", "drew different ones", "division by zero", "cannot be filled in"])
 def test_misuse_stops_every_rank(ranks, kind):
     fails_everywhere(ranks(4), kind, _misuse, kind)
+
+
+def _another_ignored_label():
+    plain, rows = build(tiny()), batch(1, 21, labelled=range(16, 21))
+    expected = plain(**rows).loss
+    mpu = deepspeed_alst.prepare(plain, ds_config(2))
+    marked = {**rows, "labels": rows["labels"].clamp(min=-1), "ignore_index": -1}
+    (loaded,) = deepspeed_alst.wrap_loader([marked], mpu, per_rank=False)
+    assert loaded["num_items_in_batch"] == 5
+    torch.testing.assert_close(plain(**loaded).loss, expected)
+
+
+def test_labels_are_counted_by_the_batch_s_ignore_index(ranks):
+    ranks(2).run(_another_ignored_label)

@@ -13,10 +13,12 @@ from pathlib import Path
 from deepspeed_alst.flags import (
     add_data_flags,
     add_lora_flags,
+    add_override_flag,
     at_least,
     check_lora_flags,
     settle_data_flags,
     size_in_bytes,
+    token_count,
 )
 
 
@@ -37,18 +39,27 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     data = commands.add_parser("data", help="show what a run would train on; needs no GPU and no weights")
     add_data_flags(data)
-    data.add_argument("--max-length", required=True, type=at_least(2), help="tokens in a packed row")
+    data.add_argument(
+        "--max-length", required=True, type=token_count, help="tokens in a packed row, such as 4096 or 256K"
+    )
     data.add_argument("--rows", type=at_least(0), default=3, help="how many to show (default: 3)")
     data.add_argument("--whole", action="store_true", help="show those rows without cuts")
     data.add_argument("--output-dir", help="keep the tokens there, for the run with this --output-dir")
     data.set_defaults(run=_data)
-    plan = commands.add_parser("plan", help="predict what fits and how long a step takes; needs no GPU and no weights")
+    plan = commands.add_parser(
+        "plan", help="find the config to run, what fits and how long a step takes; needs no GPU and no weights"
+    )
     plan.add_argument("--model", required=True, help="hub name, folder or config.json")
-    plan.add_argument("--config", required=True, help="DeepSpeed config")
-    plan.add_argument("--gpus", required=True, type=at_least(1), help="in all")
+    plan.add_argument("--config", help="DeepSpeed config (default: print the fastest one that fits)")
+    plan.add_argument("--gpus", type=at_least(1), help="in all (default without --config: the fewest that would do)")
     plan.add_argument("--gpu", help="A100, H100, H200 or B200, for its memory and its rates")
     plan.add_argument("--gpu-memory", type=_size, help="such as 80GB (default: that of --gpu)")
-    plan.add_argument("--length", type=at_least(2), help="tokens in a row (default: the most that fit)")
+    plan.add_argument(
+        "--length",
+        type=token_count,
+        help="tokens in a row, such as 128K or 1M (default: the most that fit --config, or else the model's positions)",
+    )
+    add_override_flag(plan)
     plan.add_argument("--image-patches", type=at_least(1), help="plan for rows full of images of so many patches")
     add_lora_flags(plan)
     plan.add_argument("--gpus-per-node", type=at_least(1), default=8, help="(default: 8)")
@@ -82,28 +93,42 @@ def _plan(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     check_lora_flags(parser, args)
     if args.gpu is None and args.gpu_memory is None:
         parser.error("give --gpu, such as H100, or --gpu-memory")
+    if args.config and not args.gpus:
+        parser.error("--config needs --gpus")
+    print(f"Measuring {args.model} without its weights. This takes some seconds.", file=sys.stderr, flush=True)
     with contextlib.redirect_stdout(sys.stderr):  # DeepSpeed logs to the standard output that it sees on import.
-        from transformers import AutoConfig
-
         from deepspeed_alst.config import load_config
+        from deepspeed_alst.models.loading import load_model_config
         from deepspeed_alst.models.lora import Lora
         from deepspeed_alst.planner.cards import CARDS, card_named
         from deepspeed_alst.planner.estimate import Cluster, Estimator
-        from deepspeed_alst.planner.report import describe, plan
+        from deepspeed_alst.planner.report import describe, model_positions, plan, recommend
 
-        cluster = Cluster(args.gpus, args.gpu_memory, args.gpus_per_node, args.host_memory, args.disk)
+        cluster = Cluster(args.gpus or 1, args.gpu_memory, args.gpus_per_node, args.host_memory, args.disk)
         if args.gpu is not None:
             if (card := card_named(args.gpu)) is None:
                 parser.error(
                     f"--gpu {args.gpu} is none of {', '.join(CARDS)}. For another card give only --gpu-memory."
                 )
             cluster = replace(cluster, gpu_memory=args.gpu_memory or card.memory, card=card, capability=card.capability)
-        model = AutoConfig.from_pretrained(args.model, trust_remote_code=False)
-        answer = plan(
-            Estimator(model, cluster, Lora.from_flags(args), args.image_patches), load_config(args.config), args.length
-        )
-    print(json.dumps(answer, indent=2) if args.json else describe(answer, cluster))
-    return 0
+        model = load_model_config(args.model, False, args.config_overrides)
+        estimator = Estimator(model, cluster, Lora.from_flags(args), args.image_patches)
+        if args.config:
+            answer = plan(estimator, load_config(args.config), args.length)
+        elif length := args.length or model_positions(estimator):
+            answer = recommend(estimator, length, args.gpus)
+            cluster = replace(cluster, gpus=answer["gpus"])
+        else:
+            parser.error("this model names no length of its own: give --length")
+    if args.json:
+        print(json.dumps(answer, indent=2))
+    elif args.config:
+        print(describe(answer, cluster))
+    else:  # Only the config goes to the standard output, so that `> ds_config.json` saves it.
+        print(f"{describe(answer, cluster)}\n", file=sys.stderr, flush=True)
+        if answer["config"]:
+            print(json.dumps(answer["config"], indent=2))
+    return 0 if args.config or answer["config"] else 1
 
 
 def _verify(args: argparse.Namespace) -> int:

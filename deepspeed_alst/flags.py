@@ -32,6 +32,27 @@ def size_in_bytes(text: str) -> float | None:
     return float(found[1]) * 1024 ** (1 + "KMGT".index(found[2].upper())) if found else None
 
 
+def token_count(text: str) -> int:
+    """Context lengths are named in powers of two, so 128K is 131,072 and 1M is 1,048,576."""
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KM])", text.strip(), re.IGNORECASE)
+    if found:
+        text = str(int(float(found[1]) * (1024 if found[2].upper() == "K" else 1024**2)))
+    try:
+        return at_least(2)(text)
+    except argparse.ArgumentTypeError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of tokens such as 4096, 128K or 1M") from None
+
+
+def add_override_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--config-overrides",
+        type=json_object,
+        default={},
+        metavar="JSON",
+        help="""changes to the model's config, such as '{"rope_parameters": {"rope_type": "yarn", "factor": 4}}'""",
+    )
+
+
 def json_object(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text)

@@ -3,15 +3,15 @@
 import tempfile
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from typing import IO, Any
 
 import torch
 from torch import Tensor
 
-from deepspeed_alst.activations.plan import Keep, Place
+from deepspeed_alst.activations.plan import Place
 
 # Pinned allocations round up to a power of two, so tensors are stored in pieces of that size.
 _PIECE = 1 << 26
@@ -55,7 +55,6 @@ class Offload:
 
     def __init__(self, folder: str | None, copier: Copier) -> None:
         self.folder, self.submit = folder, copier.submit
-        self.latest: list[weakref.ref[OffloadedTensor]] = []
         self._writes: deque[Future[None]] = deque()
         self._error: BaseException | None = None
 
@@ -131,44 +130,6 @@ class OffloadedTensor:
     @staticmethod
     def _host(like: Tensor) -> Tensor:
         return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=not like.is_cpu)
-
-
-class OffloadedActivations:
-    """One layer's use of an `Offload`, or of none. Autograd owns the copies and frees them after backward."""
-
-    def __init__(self, offload: Offload | None, keep: Keep) -> None:
-        self._offload, self._keep = offload, keep
-        self._earlier = offload.latest if offload else []
-        self._chosen: dict[int, Place] = {}
-
-    def choose(self, hidden: Tensor, attention: Sequence[Tensor]) -> None:
-        """Name the saved tensors that may leave. The others, such as rotary tables, are shared between layers."""
-        if self._offload:
-            places = [(hidden, self._keep.input_place), *((each, self._keep.attention_place) for each in attention)]
-            self._chosen = {id(each.untyped_storage()): place for each, place in places if place is not Place.DEVICE}
-            self._offload.latest = []
-            if not self._chosen:  # No later write would wait for them, and they hold their tensors.
-                self._offload.drain(0)
-
-    def saving(self) -> AbstractContextManager[Any]:
-        return torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack) if self._offload else nullcontext()
-
-    def fetch_earlier(self, everything: bool) -> None:
-        """Start fetching for the layer that backward reaches next: its input, or everything."""
-        for reference in self._earlier[: None if everything else 1]:
-            if stored := reference():
-                stored.fetch()
-
-    def _pack(self, tensor: Tensor) -> Any:
-        if self._offload is None or id(tensor.untyped_storage()) not in self._chosen:
-            return tensor.detach()
-        stored = self._offload.store(tensor, self._chosen[id(tensor.untyped_storage())])
-        self._offload.latest.append(weakref.ref(stored))
-        return stored
-
-
-def _unpack(saved: Any) -> Tensor:
-    return saved.take() if isinstance(saved, OffloadedTensor) else saved
 
 
 def _close(file: IO[bytes]) -> None:

@@ -55,8 +55,8 @@ class Visit(NamedTuple):
     layer: int
     reruns: list[tuple[int, bool]]
     attends: bool
-    inputs: set[int]  # the earlier layers whose inputs are stored at that time
-    attentions: set[int]
+    new_inputs: list[int]  # the layers whose inputs those reruns leave stored, this layer among them
+    new_attentions: list[int]
 
 
 class TowerPlan(NamedTuple):
@@ -110,15 +110,46 @@ class Plan:
 
     def visits(self) -> Iterator[Visit]:
         """What backward does, from the last layer to the first."""
-        inputs = {index for index, keep in enumerate(self.layers) if keep.input_from == FORWARD}
-        attentions = {index for index, keep in enumerate(self.layers) if keep.attention_from == FORWARD}
+        has_input = [keep.input_from == FORWARD for keep in self.layers]
+        has_attention = [keep.attention_from == FORWARD for keep in self.layers]
         for layer in reversed(range(len(self.layers))):
-            reruns = [(index, index not in attentions) for index in range(max(inputs), layer)]
-            inputs |= {index for index, _ in reruns if layer <= self.layers[index].input_from}
-            attentions |= {index for index, _ in reruns if layer <= self.layers[index].attention_from}
-            attends = layer not in attentions
-            inputs, attentions = inputs - {layer}, attentions - {layer}
-            yield Visit(layer, reruns, attends, set(inputs), set(attentions))
+            first = layer
+            while not has_input[first]:
+                first -= 1
+            reruns = [(index, not has_attention[index]) for index in range(first, layer)]
+            inputs = [at for at in range(first + 1, layer + 1) if at == layer or layer <= self.layers[at].input_from]
+            attentions = [at for at, attends in reruns if attends and layer <= self.layers[at].attention_from]
+            for index in inputs:
+                has_input[index] = True
+            for index in attentions:
+                has_attention[index] = True
+            yield Visit(layer, reruns, not has_attention[layer], inputs, attentions)
+
+    def reruns(self) -> int:
+        """Counts the forward runs of a layer that rebuilding inputs takes."""
+        return sum(len(visit.reruns) for visit in self.visits())
+
+    def reachable_from(self, earlier: "Plan") -> "Plan":
+        """Returns the nearest plan that a pass can still change to, if its forward has run under `earlier`."""
+        last, layers = len(self.layers) - 1, []
+        for wanted, old in zip(self.layers, earlier.layers, strict=True):
+            if wanted.everything:
+                wanted = old if old.everything else Keep()
+            if wanted.everything:
+                layers.append(wanted)
+                continue
+            # Other tiles need other states of a mixer, and a graph has no separate attention output.
+            has_attention = old.attention_from == FORWARD and not old.everything and self.tiling == earlier.tiling
+            if has_attention and old.attention_place is not Place.DEVICE:
+                wanted = replace(wanted, attention_from=FORWARD, attention_place=old.attention_place)
+            elif wanted.attention_from == FORWARD and not has_attention:
+                wanted = replace(wanted, attention_from=NEVER, attention_place=Place.DEVICE)
+            if old.input_from == FORWARD and old.input_place is not Place.DEVICE:
+                wanted = replace(wanted, input_from=FORWARD, input_place=old.input_place)
+            elif wanted.input_from == FORWARD and old.input_from != FORWARD:  # The first rerun that passes stores it.
+                wanted = replace(wanted, input_from=last, input_place=Place.DEVICE)
+            layers.append(wanted)
+        return Plan(tuple(layers), self.tiling, earlier.tower)
 
     def __str__(self) -> str:
         layers = [keep for keep in self.layers if not keep.everything]
@@ -126,8 +157,9 @@ class Plan:
         for place in Place:
             inputs = sum(keep.input_from == FORWARD and keep.input_place is place for keep in layers)
             outputs = sum(keep.attention_from == FORWARD and keep.attention_place is place for keep in layers)
-            parts += [f"{inputs} inputs and {outputs} attention outputs wait {place.value}"] * bool(inputs or outputs)
-        if reruns := sum(len(visit.reruns) for visit in self.visits()):
+            if inputs or outputs:
+                parts.append(f"{inputs} inputs and {outputs} attention outputs wait {place.value}")
+        if reruns := self.reruns():
             parts.append(f"missing inputs take {reruns} reruns of a layer")
         if (shrink := max(self.tiling.shrink)) > 1:
             parts.append(f"tiles are 1/{shrink} of their default")

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from deepspeed_alst.kernels.base import Block
 from deepspeed_alst.parallel.indices import as_slice, overlap, with_origins
 
+_FEWEST_MASKED_ROWS, _MOST_MASKED_ROWS = 256, 2048
 Cut = Callable[[range], list[range]]
 _Pair = tuple[range, range, bool]  # queries, keys, and whether the block is causal
 
@@ -21,6 +22,13 @@ class Row:
 
     queries: slice
     blocks: list[Block]
+
+
+def row_height(limit: int, window: int | None, varlen: bool) -> int:
+    """Returns the most queries in a block. A kernel that is not `varlen` masks a window's pairs, and skips none."""
+    if not window or varlen:
+        return limit
+    return min(limit, max(_FEWEST_MASKED_ROWS, window // 4), _MOST_MASKED_ROWS)
 
 
 def split_at_chunks(boundaries: Sequence[int], chunk: int) -> list[int]:

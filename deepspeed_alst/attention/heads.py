@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from deepspeed_alst.parallel.indices import as_slice, even_split
 
+_ROWS_IN_A_GROUP = 1 << 19  # heads times tokens: enough to fill a GPU, with temporary tensors of some 100 MB
+
 
 @dataclass(frozen=True)
 class HeadSplit:
@@ -28,6 +30,14 @@ class HeadSplit:
     @property
     def kv(self) -> list[range]:
         return [self._read_by(share) for share in self.query]
+
+    def groups_of(self, rank: int, tokens: int, chunks: int | None, on_gpu: bool) -> list[tuple[slice, slice]]:
+        """Without `chunks`, there is a group for each KV head, or fewer where so few heads would leave a GPU idle."""
+        if chunks is None:
+            chunks = len(self.kv[rank])
+            if on_gpu:
+                chunks = min(chunks, 1 << (len(self.query[rank]) * tokens // _ROWS_IN_A_GROUP).bit_length())
+        return self.groups(rank, chunks)
 
     def groups(self, rank: int, chunks: int) -> list[tuple[slice, slice]]:
         """This rank's heads as (query, KV) slices, `chunks` or a few more, each a regular grouped-query problem."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from deepspeed_alst.attention.blocks import Row, merge_documents, plan_rows, split_at_chunks
+from deepspeed_alst.attention.blocks import Row, merge_documents, plan_rows, row_height, split_at_chunks
 from deepspeed_alst.attention.exchange import Exchange, HeadShares, Spread
 from deepspeed_alst.attention.heads import HeadSplit
 from deepspeed_alst.attention.ring import Ring, sums_like
@@ -17,9 +17,6 @@ from deepspeed_alst.kernels.base import Problem, SoftmaxOptions
 from deepspeed_alst.kernels.table import KernelChoice, Kernels
 from deepspeed_alst.parallel.groups import Topology
 from deepspeed_alst.parallel.indices import as_slice, pieces, zigzag_spans
-
-_FEWEST_MASKED_ROWS, _MOST_MASKED_ROWS = 256, 2048
-_ROWS_IN_A_GROUP = 1 << 19  # heads times tokens: enough to fill a GPU, with temporary tensors of some 100 MB
 
 
 @dataclass(frozen=True)
@@ -78,21 +75,11 @@ class ShardedSequence:
             self._shares[split] = HeadShares(split.query, device), HeadShares(split.kv, device)
         return self._shares[split]
 
-    def head_groups(self, split: HeadSplit, on_gpu: bool) -> list[tuple[slice, slice]]:
-        """By default one for each KV head, or fewer where so few heads would leave a GPU idle."""
-        ulysses = self.topology.ulysses
-        rows = len(split.query[ulysses.rank]) * ulysses.size * self.shard_length
-        most = len(split.kv[ulysses.rank])
-        default = min(most, 1 << (rows // _ROWS_IN_A_GROUP).bit_length()) if on_gpu else most
-        return split.groups(ulysses.rank, self.head_chunks or default)
-
     def _new_plan(self, mask: MaskSpec, kernels: Kernels) -> list[list[Row]]:
         ring, general = self.topology.ring, kernels.general
         boundaries = split_at_chunks(self.boundaries, mask.chunk) if mask.chunk else self.boundaries
         spans = [zigzag_spans(boundaries[-1], ring.size, (ring.rank - step) % ring.size) for step in range(ring.size)]
-        height = width = kernels.limit
-        if mask.window and not general.varlen:  # A mask hides pairs but does not skip them.
-            height = min(height, max(_FEWEST_MASKED_ROWS, mask.window // 4), _MOST_MASKED_ROWS)
+        height, width = row_height(kernels.limit, mask.window, general.varlen), kernels.limit
         # Hardly a block of a narrow window is unmasked, so there is nothing to gain from sides of a power of two.
         cut = pieces if mask.window and mask.window < width else kernels.cut
         cuts = (lambda span: cut(span, height)), (lambda span: cut(span, width))
@@ -108,9 +95,14 @@ class ShardedSequence:
             ]
         return steps
 
-    def attend(self, call: AttentionCall) -> Tensor:
-        """`[heads, shard, value dim]`, differentiable: this rank's part of causal attention within each document."""
-        return _Attend.apply(self, call.softmax, call.mask, *call[:4])
+    def attend(self, call: AttentionCall, seed: int | None = None) -> Tensor:
+        """`[heads, shard, value dim]`, differentiable: this rank's part of causal attention within each document.
+
+        Dropout masks come from `seed`, which by default is drawn now.
+        """
+        if seed is None:
+            seed = hash((int(torch.randint(2**62, ())), self.topology.sequence.rank)) if call.softmax.dropout else 0
+        return _Attend.apply(self, call.softmax, call.mask, seed, *call[:4])
 
 
 class Attention:
@@ -190,7 +182,8 @@ class Attention:
         sequence, (q, k, v, sinks, softmax, mask) = self._sequence, first
         topology, capability = sequence.topology, sequence.kernels.capability(q.device)
         split = HeadSplit(len(q), len(k), topology.ulysses.size)
-        groups = sequence.head_groups(split, capability is not None)
+        tokens = topology.ulysses.size * sequence.shard_length
+        groups = split.groups_of(topology.ulysses.rank, tokens, sequence.head_chunks, capability is not None)
         problem = Problem(capability, q.dtype, q.shape[2], v.shape[2], bool(softmax.softcap), bool(softmax.dropout))
         kernels = sequence.kernels(problem, max(heads.stop - heads.start for heads, _ in groups), q.device)
         steps = sequence.plan(mask, kernels)
@@ -212,8 +205,9 @@ def output_dot(out: Tensor, grad: Tensor) -> Tensor:
 
 class _Attend(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, sequence: ShardedSequence, softmax: SoftmaxOptions, mask: MaskSpec, *tensors: Any) -> Tensor:
-        seed = hash((int(torch.randint(2**62, ())), sequence.topology.sequence.rank)) if softmax.dropout else 0
+    def forward(
+        ctx: Any, sequence: ShardedSequence, softmax: SoftmaxOptions, mask: MaskSpec, seed: int, *tensors: Any
+    ) -> Tensor:
         ctx.state = sequence, softmax, mask, seed
         call, whole = AttentionCall(*tensors, softmax, mask), slice(0, sequence.shard_length)  # type: ignore[call-arg]
         attention = Attention(sequence, seed)
@@ -230,4 +224,4 @@ class _Attend(torch.autograd.Function):
         attention = Attention(sequence, seed)
         attention.put(whole, call, grad)
         (grads,), sinks_grad = attention.backward([whole], output_dot(out, grad), lse)
-        return None, None, None, *grads, sinks_grad
+        return None, None, None, None, *grads, sinks_grad

@@ -13,6 +13,7 @@ from deepspeed_alst.batch.fingerprint import fingerprint
 from deepspeed_alst.parallel.collectives import gather_ints, gather_objects, gather_or_raise, raise_on_all_ranks
 from deepspeed_alst.parallel.groups import Group
 from deepspeed_alst.parallel.mpu import Mpu
+from deepspeed_alst.upstream.patching import patch_attribute
 from deepspeed_alst.upstream.torch import tree_map_only
 
 _LABEL_KEYS = ("labels", "shift_labels")
@@ -81,8 +82,10 @@ class StepLoader:
             last = step[-1] if step else last
             # DeepSpeed divides by replicas and accumulation steps, so each batch is told its share of the count.
             share = sum(counts[:: mpu.settings.size]) / (mpu.replicas * mpu.accumulation_steps)
-            for batch in step + [_filler(last) for _ in range(mpu.accumulation_steps - len(step))]:
-                yield {**batch, "num_items_in_batch": share} if self._has_labels(batch) else batch
+            step += [_filler(last) for _ in range(mpu.accumulation_steps - len(step))]
+            for place, batch in enumerate(step, 1):
+                with patch_attribute(mpu, "is_inside_step", place < len(step)):
+                    yield {**batch, "num_items_in_batch": share} if self._has_labels(batch) else batch
 
     def _has_labels(self, batch: Any) -> bool:
         """A classifier's own loss takes no count."""

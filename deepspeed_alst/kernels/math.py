@@ -58,5 +58,5 @@ def _logits(q: Tensor, k: Tensor, softmax: SoftmaxOptions) -> Tensor:
 
 
 def _kept(weights: Tensor, block: Block, softmax: SoftmaxOptions) -> Tensor:
-    generator = None if weights.is_meta else torch.Generator(weights.device).manual_seed(softmax.seed_of(block))
+    generator = torch.Generator(weights.device).manual_seed(softmax.seed_of(block))
     return weights.new_empty(weights.shape).bernoulli_(1 - softmax.dropout, generator=generator) / (1 - softmax.dropout)

@@ -1,6 +1,6 @@
 """Verifying hooks on weights. Each rank's hook sees that rank's share of a gradient, so it must be additive."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +12,8 @@ _SCALE = 100.0  # above any threshold for clipping
 _TOLERANCE = 0.02  # allows for bf16
 
 
-def gradient_hook_ids(model: nn.Module) -> tuple[int, ...]:
-    return tuple(key for param in model.parameters() for key in gradient_hooks(param))
+def gradient_hook_ids(params: Iterable[Tensor]) -> tuple[int, ...]:
+    return tuple(key for param in params for key in gradient_hooks(param))
 
 
 def check_gradient_hooks(model: nn.Module) -> None:

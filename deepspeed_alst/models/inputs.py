@@ -15,9 +15,10 @@ from deepspeed_alst.batch.layout import Layout
 from deepspeed_alst.config import Settings
 from deepspeed_alst.models.image_masks import ImageMasks
 from deepspeed_alst.models.media import TOKEN_TYPES
-from deepspeed_alst.models.parts import HeadKind, find_parts
+from deepspeed_alst.models.parts import HeadKind
 from deepspeed_alst.models.queries import QUERY, TeacherQuery, TokenQuery
 from deepspeed_alst.models.rope_axes import rope_positions
+from deepspeed_alst.models.state import Findings
 from deepspeed_alst.models.tower import Tower
 from deepspeed_alst.parallel.groups import Topology
 from deepspeed_alst.trees import Opaque, tensors_in, with_tensors
@@ -33,8 +34,15 @@ class ShardedInputs:
     """One call's batch, as this rank's shard. Building it runs no collective."""
 
     def __init__(
-        self, model: PreTrainedModel, call: Mapping[str, Any], named: set[str], topology: Topology, settings: Settings
+        self,
+        model: PreTrainedModel,
+        findings: Findings,
+        call: Mapping[str, Any],
+        named: set[str],
+        topology: Topology,
+        settings: Settings,
     ) -> None:
+        self.findings = findings
         call = {key: value for key, value in call.items() if value is not None}
         if "pixel_values_images" in call:  # Video-LLaVA's processor still uses this older name.
             call["pixel_values"] = call.pop("pixel_values_images")
@@ -45,7 +53,7 @@ class ShardedInputs:
         self.layout = layout = Layout(documents, topology)
         self.device = next(model.get_input_embeddings().parameters()).device
 
-        self.tower, self.two_way = Tower.of(model), TwoWay()
+        self.tower, self.two_way = findings.get("tower", lambda: Tower.of(model)), TwoWay()
         self.media = self.tower.read(call, documents, settings.allow_unverified_model) if self.tower else {}
         self.runs_tower = bool(self.media)  # It must also run where only other replicas have media.
 
@@ -62,7 +70,7 @@ class ShardedInputs:
         self.count, self.divisor, self.has_labels = 0, call.get("num_items_in_batch"), False
         self.class_labels: Tensor | None = None
         self.padding_id = getattr(model.config.get_text_config(), "pad_token_id", None)
-        parts = find_parts(model)
+        parts = findings.parts
         if parts.head_kind is HeadKind.LANGUAGE:
             self._read_targets(call, documents, settings.loss_reduction, getattr(parts.head, "out_features", None))
         elif self.query is not None:

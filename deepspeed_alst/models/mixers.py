@@ -20,6 +20,7 @@ from deepspeed_alst.models.parts import mixers_of
 from deepspeed_alst.recurrence.base import Advance
 from deepspeed_alst.recurrence.kinds import Convolution, DeltaRule, Mamba1Scan, Mamba2Scan
 from deepspeed_alst.upstream.patching import patch_attribute
+from deepspeed_alst.upstream.transformers import package_kernel_on_meta
 
 _Kernel = Callable[..., Any]
 _CONVOLUTION = "causal_conv1d_forward"
@@ -41,8 +42,11 @@ def mixer_mode(sharded: Mapping[nn.Module, bool]) -> str | None:
 
 
 @contextmanager
-def intercept_recurrences(mixer: nn.Module, advance: Advance) -> Iterator[None]:
-    """Inside the block, this thread's calls of the mixer's convolutions and scans go to `advance`."""
+def intercept_recurrences(mixer: nn.Module, advance: Advance, fused_on_meta: bool = False) -> Iterator[None]:
+    """Inside the block, this thread's calls of the mixer's convolutions and scans go to `advance`.
+
+    With `fused_on_meta`, the scans that are written in Triton take `meta` tensors too, if their package is installed.
+    """
     thread = threading.get_ident()
 
     def routed(reader: _Kernel, kernel: _Kernel, /, *args: Any, **kwargs: Any) -> Any:
@@ -51,7 +55,10 @@ def intercept_recurrences(mixer: nn.Module, advance: Advance) -> Iterator[None]:
     with ExitStack() as stack:
         for file in _files_of(mixer):
             for name in READERS.keys() & vars(file):
-                stack.enter_context(patch_attribute(file, name, partial(routed, READERS[name], getattr(file, name))))
+                kernel = getattr(file, name)
+                if fused_on_meta and READERS[name] in (_delta_rule, _mamba_2):
+                    stack.enter_context(package_kernel_on_meta(kernel))
+                stack.enter_context(patch_attribute(file, name, partial(routed, READERS[name], kernel)))
         yield
 
 

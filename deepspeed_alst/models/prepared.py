@@ -2,10 +2,12 @@
 
 import functools
 import inspect
+import logging
 import re
 import types
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 import torch
@@ -25,12 +27,11 @@ from deepspeed_alst.models.parts import find_parts, language_model
 from deepspeed_alst.models.queries import QUERY, TeacherQuery
 from deepspeed_alst.models.sharded_pass import ShardedPass
 from deepspeed_alst.models.state import ModelState
-from deepspeed_alst.models.tokenwise import check_token_wise, hooks_that_see_tiles
+from deepspeed_alst.models.tokenwise import Checked, check_token_wise, hooks_that_see_tiles
 from deepspeed_alst.models.wrapper import entering, is_wrapped, leaving
 from deepspeed_alst.parallel.collectives import gather_or_raise
 from deepspeed_alst.parallel.groups import Group, Topology
 from deepspeed_alst.parallel.mpu import Mpu
-from deepspeed_alst.tiling.graph import KeptGraph
 from deepspeed_alst.trees import tensors_in
 from deepspeed_alst.upstream.deepspeed import has_zero_hooks, is_partitioned
 from deepspeed_alst.upstream.patching import patch_attribute
@@ -39,6 +40,7 @@ _ATTRIBUTE = "_sequence_parallel"
 _CACHES = ("cache", "past_key_values", "cache_params")
 _ABOUT_MEDIA = re.compile("^pixel_values|grid_thw$|token_type_ids$|^image_sizes$|^target_sizes|merge_sizes$")
 _SAME_ON_ALL_RANKS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "labels", "shift_labels")
+logger = logging.getLogger("deepspeed_alst")
 
 
 class Watch(Protocol):
@@ -46,7 +48,9 @@ class Watch(Protocol):
 
     def before(self) -> None: ...
 
-    def after(self, local: Tensor | None, loss: Tensor | None, error: Exception | None) -> None: ...
+    def replicas_meet(self) -> bool: ...
+
+    def after(self, local: Tensor | None, loss: Tensor | None, error: Exception | None, group: Group) -> None: ...
 
 
 class Planner(Protocol):
@@ -54,11 +58,11 @@ class Planner(Protocol):
 
     def without_backward(self) -> Plan: ...
 
-    def request(self, inputs: ShardedInputs | None) -> Sequence[int]: ...
+    def request(self, inputs: ShardedInputs | None, draws_random: bool = False) -> Sequence[int]: ...
 
-    def plan(self, requests: Sequence[Sequence[int]], forward: Callable[..., Any], everyone: bool) -> Plan: ...
+    def plan(self, requests: Sequence[Sequence[int]], forward: Callable[..., Any], group: Group) -> Plan: ...
 
-    def track(self, results: Sequence[Tensor], graphs: Iterable[KeptGraph]) -> None: ...
+    def track(self, results: Sequence[Tensor], replan: Callable[[Plan], None]) -> None: ...
 
 
 class PreparedModel:
@@ -134,48 +138,64 @@ class PreparedModel:
             call["inputs_embeds"] = entering(call["inputs_embeds"], topology.sequence)
         # Replicas train in step, so all of them must stop. They may evaluate on their own.
         training = model.training and torch.is_grad_enabled() and not self.is_alone
-        group = self.mpu.world if training else topology.sequence
-        error, request, obstacle, has_media = None, self.planner.request(None), None, False
+        runs_ahead = training and not self.watch.replicas_meet()
+        group = self.mpu.world if training and not runs_ahead else topology.sequence
+        error, request, checked, has_media = None, self.planner.request(None), Checked(), False
         with_backward = torch.is_grad_enabled() and topology is self.mpu.topology
         try:
             if has_cache:
                 raise ValueError("A key-value cache cannot be used in training. Call model.eval() first, or drop it.")
             if torch.is_grad_enabled():
                 self.watch.before()
-            inputs = ShardedInputs(model, call, named, topology, settings)
-            obstacle, has_media = self._verify(inputs), bool(inputs.media)
-            request = self.planner.request(inputs) if with_backward else request
+            inputs = ShardedInputs(model, self.state.findings.current(model), call, named, topology, settings)
+            checked, has_media = self._verify(inputs), bool(inputs.media)
+            if with_backward:
+                request = self.planner.request(inputs, checked.draws_random)
         except Exception as caught:
             error = caught
-        reports = _check_same_batch(call, group, topology.sequence.size, error, [bool(obstacle), has_media, *request])
-        requests, self.state.gathers_mixers = [each[2:] for each in reports], any(each[0] for each in reports)
-        # Replicas that did not compare their batches must still gather and reduce the tower's weights alike.
-        unsure = group.size < self.mpu.world.size and (with_backward or has_zero_hooks(model))
-        inputs.runs_tower = unsure or any(each[1] for each in reports)
-        plan = (
-            self.planner.plan(requests, self._forward, training) if with_backward else self.planner.without_backward()
-        )
+        mine = [bool(checked.obstacle), has_media, *request]
+        with self._telling_other_replicas(runs_ahead, len(mine)):
+            reports = _check_same_batch(call, group, topology.sequence.size, error, mine)
+            self.state.gathers_mixers = any(report[0] for report in reports)
+            # Replicas that did not compare their batches must still gather and reduce the tower's weights alike.
+            unsure = group.size < self.mpu.world.size and (with_backward or has_zero_hooks(model))
+            inputs.runs_tower = unsure or any(report[1] for report in reports)
+            if with_backward:
+                plan = self.planner.plan([report[2:] for report in reports], self._forward, group)
+            else:
+                plan = self.planner.without_backward()
 
         sharded = ShardedPass(model, inputs, settings, self.state, plan)
         with patch_attribute(self, "_sharding", topology is self.mpu.topology):
             output = sharded.run(self._forward)
             self.refuse_bypass(model, (), output)
         error = next(iter(sharded.errors), None)
-        if training:
-            self.watch.after(sharded.head.local_result, output.get("loss"), error)
-        else:
-            gather_or_raise(group, error)
+        with self._telling_other_replicas(runs_ahead, len(mine)):
+            if training:
+                self.watch.after(sharded.head.local_result, output.get("loss"), error, group)
+            else:
+                gather_or_raise(group, error)
         if with_backward:
-            self.planner.track(tensors_in(output), sharded.runner.graphs)
+            replan = functools.partial(sharded.runner.replan, may_retile=not checked.draws_random)
+            self.planner.track(tensors_in(output), replan)
         return leaving(output, topology.sequence) if wrapped else output
 
-    def _verify(self, inputs: ShardedInputs) -> str | None:
-        """Returns what keeps this rank from sharding the mixers."""
+    @contextmanager
+    def _telling_other_replicas(self, runs_ahead: bool, count: int) -> Iterator[None]:
+        """If the block raises, replicas that run ahead learn of it where they next compare `count` numbers."""
+        try:
+            yield
+        except Exception as error:
+            if runs_ahead:
+                logger.error("%s The other replicas will stop at this step's last micro-batch.", error)
+                _check_same_batch({}, self.mpu.world, 1, error, [0] * count)
+            raise
 
-        def check() -> str | None:
+    def _verify(self, inputs: ShardedInputs) -> Checked:
+        def check() -> Checked:
             with patch_attribute(self, "_sharding", True):
-                obstacle = check_token_wise(self.model, self._forward, inputs.text_call)
-            self._say_if_gathered(obstacle)
+                checked = check_token_wise(self.model, self._forward, inputs.text_call)
+            self._say_if_gathered(checked.obstacle)
             if not self._warned and (hooked := hooks_that_see_tiles(self.model)):
                 self._warned = True
                 warnings.warn(
@@ -183,17 +203,18 @@ class PreparedModel:
                     "once. Hooks on a layer itself see the rank's whole shard, once a pass.",
                     stacklevel=2,
                 )
-            return obstacle
+            return checked
 
+        findings = inputs.findings
         check_attachments(self.model)
         for name in inputs.token_types if inputs.tower else ():
             find = functools.partial(read_image_masks, self.model, self._forward, name)
-            if (masks := self.state.findings.get(self.model, name, find)).layers:
+            if (masks := findings.get(("image masks", name), find)).layers:
                 inputs.attend_two_ways(name, masks)
-        obstacle = self.state.findings.get(self.model, (inputs.has_labels, *sorted(inputs.options)), check)
-        if self.mpu.settings.size > 1 and torch.is_grad_enabled() and (hooks := gradient_hook_ids(self.model)):
-            self.state.findings.get(self.model, hooks, lambda: check_gradient_hooks(self.model))
-        return obstacle
+        checked = findings.get(("token-wise", inputs.has_labels, *sorted(inputs.options)), check)
+        if self.mpu.settings.size > 1 and torch.is_grad_enabled() and (hooks := gradient_hook_ids(findings.parameters)):
+            findings.get(("gradient hooks", hooks), lambda: check_gradient_hooks(self.model))
+        return checked
 
     def _say_if_gathered(self, obstacle: str | None) -> None:
         sharded = sharded_mixers(find_parts(self.model).layers, bool(obstacle))

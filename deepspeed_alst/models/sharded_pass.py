@@ -14,7 +14,7 @@ from deepspeed_alst.models.classifiers import BareHead, Classifier
 from deepspeed_alst.models.head import LanguageModelHead, ShardedHead
 from deepspeed_alst.models.inputs import ShardedInputs
 from deepspeed_alst.models.layers import LayerRunner
-from deepspeed_alst.models.parts import HeadKind, find_parts
+from deepspeed_alst.models.parts import HeadKind
 from deepspeed_alst.models.positions import shard_proof
 from deepspeed_alst.models.state import ModelState
 from deepspeed_alst.models.tower import FEATURES
@@ -32,8 +32,8 @@ class ShardedPass:
     def __init__(
         self, model: PreTrainedModel, inputs: ShardedInputs, settings: Settings, state: ModelState, plan: Plan
     ) -> None:
-        self._parts, self._inputs, self._layout, self._settings = find_parts(model), inputs, inputs.layout, settings
-        self.runner = LayerRunner(settings, plan, inputs.layout, self._parts, state, inputs.device)
+        self._parts, self._inputs, self._layout, self._settings = inputs.findings.parts, inputs, inputs.layout, settings
+        self.runner = LayerRunner(settings, plan, inputs.layout, inputs.findings, state, inputs.device)
         self.runner.sequence.two_way = inputs.two_way
         self._model, self._tower_plan = model, plan.tower
         self.errors: list[Exception] = []
@@ -57,9 +57,9 @@ class ShardedPass:
         self.head.finish(fields)
         if "hidden_states" in fields:
             fields["hidden_states"] = tuple(map(self._whole_states, fields["hidden_states"]))
+        self.runner.latest = None  # It would tie the runner and the last layer's call into a cycle.
         try:
-            if self.runner.offload:
-                self.runner.offload.finish()
+            self.runner.finish_offload()
         except OSError as error:
             self.errors.append(error)
         return type(output)(**fields)

@@ -20,6 +20,7 @@ from deepspeed_alst.trees import tensors_in
 from deepspeed_alst.upstream.deepspeed import whole_shape
 from deepspeed_alst.upstream.patching import patch_attribute
 from deepspeed_alst.upstream.torch import TorchDispatchMode, aten, state_restored, with_weights
+from deepspeed_alst.upstream.triton import skip_triton_launches
 
 _PATTERN = 1_000_003  # random numbers, which larger weights repeat
 
@@ -27,15 +28,17 @@ _PATTERN = 1_000_003  # random numbers, which larger weights repeat
 class WithoutRandomness(TorchDispatchMode):
     """Dropout keeps everything and noise is constant, as a token would draw other numbers in another run."""
 
-    saw_half_precision = False
+    saw_half_precision = drew_random = False
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if operator is aten.native_dropout.default:
+            self.drew_random = True
             return args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)
         result = operator(*args, **(kwargs or {}))
         if isinstance(result, Tensor):
             self.saw_half_precision |= result.is_floating_point() and result.itemsize < 4 and "mm" in operator.name()
             if torch.Tag.nondeterministic_seeded in operator.tags:
+                self.drew_random = True
                 result.fill_(1 if "bernoulli" in operator.name() else 0.5)
         return result
 
@@ -90,7 +93,9 @@ def _token_by_token(forward: Callable[..., Any]) -> Callable[..., Any]:
     def passed_through(*args: Any, **kwargs: Any) -> Any:
         hidden = tensors_in((args, kwargs))[0]
         if not shapes:
-            with torch.no_grad(), autocast(hidden.device, torch.bfloat16 if hidden.is_cuda else None):  # for kernels
+            precision = autocast(hidden.device, torch.bfloat16 if hidden.is_cuda else None)  # for kernels
+            # Only the form of the result matters, and a launch would tune the scans for these few tokens.
+            with torch.no_grad(), precision, skip_triton_launches(lambda tensors: None):
                 result = forward(*args, **kwargs)
             shapes.append(len(result) if isinstance(result, tuple) else 0)
         out = hidden.tanh()

@@ -1,41 +1,66 @@
 """What a prepared model keeps from batch to batch, and telling when its modules have changed."""
 
-import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from deepspeed_alst.activations.offload import Copier
 from deepspeed_alst.kernels.table import KernelChoice
 from deepspeed_alst.models.norms import FusedNorms
-from deepspeed_alst.recurrence.base import Recurrence
+from deepspeed_alst.models.parts import find_parts
 from deepspeed_alst.upstream.deepspeed import is_zero_hook
-from deepspeed_alst.upstream.torch import global_hooks, hooks_of
+from deepspeed_alst.upstream.torch import global_hooks, hook_tables, modules_in, own_weights
 
 _Finding = TypeVar("_Finding")
-_MOST_FINDINGS = 16  # for each module, as some programs make new hooks at every step
+_MOST_STATES = 16  # as some programs make new hooks at every step
 
 
 class Findings:
-    """What was learned by running a module. A finding holds while the module's `structure` is the same."""
+    """What has been learned of a model in one state: with these modules, forwards, hooks, modes and trained weights.
 
+    `weights` has each weight's `requires_grad` and dtype.
+    """
+
+    def __init__(self, model: PreTrainedModel, parameters: Sequence[nn.Parameter], weights: Hashable) -> None:
+        self.parts, self.parameters, self.weights = find_parts(model), parameters, weights
+        self._known: dict[Hashable, Any] = {}
+
+    def get(self, question: Hashable, find: Callable[[], _Finding]) -> _Finding:
+        """Returns `find()`, which is called once for each question with gradients on, and once with them off."""
+        key = question, torch.is_grad_enabled()
+        if key not in self._known:
+            self._known[key] = find()
+        return self._known[key]
+
+
+class FindingsCache:
     def __init__(self) -> None:
-        self.by_module: dict[nn.Module, OrderedDict[Hashable, Any]] = {}
+        self._members: list[int] = []
+        self._by_state: OrderedDict[Hashable, Findings] = OrderedDict()
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Findings":
-        return Findings()
+    def __deepcopy__(self, memo: dict[int, Any]) -> "FindingsCache":
+        return FindingsCache()
 
-    def get(self, module: nn.Module, circumstances: Hashable, find: Callable[[], _Finding]) -> _Finding:
-        known, key = self.by_module.setdefault(module, OrderedDict()), (structure(module), circumstances)
-        if key not in known:
-            known[key] = find()
-            if len(known) > _MOST_FINDINGS:
-                known.popitem(last=False)
-        return known[key]
+    def current(self, model: PreTrainedModel) -> Findings:
+        """Walks the model once. Its own hooks and replaced forward lie outside its code, and do not count."""
+        modules = modules_in(model)
+        parameters = [weight for module in modules for weight in own_weights(module)]
+        if (members := [id(each) for each in (*modules, *parameters)]) != self._members:
+            # They are held, so that no id is used again.
+            self._members, self._held = members, (modules, parameters)
+            self._by_state.clear()
+        weights = tuple((weight.requires_grad, weight.dtype) for weight in parameters)
+        state = type(model).forward, model.training, *global_hooks(), *map(_state_of, modules[1:]), weights
+        if (findings := self._by_state.get(state)) is None:
+            findings = self._by_state[state] = Findings(model, parameters, weights)
+            if len(self._by_state) > _MOST_STATES:
+                self._by_state.popitem(last=False)
+        return findings
 
 
 @dataclass
@@ -43,25 +68,16 @@ class ModelState:
     kernels: KernelChoice
     copier: Copier = field(default_factory=Copier)
     norms: FusedNorms = field(default_factory=FusedNorms)
-    findings: Findings = field(default_factory=Findings)
+    findings: FindingsCache = field(default_factory=FindingsCache)
     gathers_mixers: bool = False  # as the token-wise check found code in one that mixes tokens
-    adapt_recurrence: Callable[[Recurrence], Recurrence] | None = None  # for dry runs
-
-
-def structure(module: nn.Module) -> Hashable:
-    """Changes when a child is replaced, or a forward, a hook, the mode or the set of trained weights changes.
-
-    The module's own hooks and replaced forward lie outside its code, and do not count.
-    """
-    children = (
-        (weakref.ref(part), type(part).forward, vars(part).get("forward"), part.training, *other_hooks(part))
-        for part in module.modules()
-        if part is not module
-    )
-    trained = (param.requires_grad for param in module.parameters())
-    return torch.is_grad_enabled(), type(module).forward, module.training, *global_hooks(), *children, *trained
+    masks_follow_plan: bool = False  # for runs that began when dropout masks did
+    tuned_scans: set[Hashable] = field(default_factory=set)
 
 
 def other_hooks(module: nn.Module) -> dict[int, Any]:
-    """The module's hooks that are not ZeRO-3's."""
-    return {key: hook for key, hook in hooks_of(module).items() if not is_zero_hook(hook)}
+    """Returns the module's hooks that are not ZeRO-3's."""
+    return {key: hook for table in hook_tables(module) for key, hook in table.items() if not is_zero_hook(hook)}
+
+
+def _state_of(module: nn.Module) -> Hashable:
+    return type(module).forward, vars(module).get("forward"), module.training, *other_hooks(module)

@@ -5,17 +5,19 @@ token the same logits and gradient whichever tokens it is run with. The check ru
 and stand-in weights, so ZeRO-3 gathers nothing, and a parameter that starts at zero hides nothing.
 """
 
+import functools
 import math
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from deepspeed_alst.attention.sharded import AttentionCall
 from deepspeed_alst.devices import autocast, autocast_dtype, without_tf32
 from deepspeed_alst.models.attention import Route, intercept_attention
 from deepspeed_alst.models.mixers import has_known_kernels
@@ -36,28 +38,33 @@ _JUMP = 8  # times the largest error so far
 _LIBRARIES = ("transformers.", "peft.", "accelerate.", "deepspeed.", "deepspeed_alst.")
 
 
+class Checked(NamedTuple):
+    """What the check has found of a model that passes it."""
+
+    obstacle: str | None = None  # a fault inside a mixer, which must then run on the gathered sequence
+    draws_random: bool = False  # as with dropout
+
+
 def check_token_wise(
     model: PreTrainedModel, forward: Callable[..., Any], arguments: Callable[[Tensor, Tensor], Mapping[str, Any]]
-) -> str | None:
-    """Raise `ValueError`, naming the first module at fault. `arguments(ids, positions)` makes a call of `forward`.
-
-    A fault inside a mixer is returned instead, as mixers can run on the gathered sequence.
-    """
-    weight = next(model.get_input_embeddings().parameters())
+) -> Checked:
+    """Raises `ValueError`, naming the first module at fault. `arguments(ids, positions)` makes a call of `forward`."""
+    weight, operators = next(model.get_input_embeddings().parameters()), WithoutRandomness()
 
     def find(inside_mixers: bool) -> str | None:
+        check = functools.partial(_Check, model, forward, arguments, operators)
         try:
-            return _Check(model, forward, arguments, torch.float32, None).fault(inside_mixers)
+            return check(torch.float32, None).fault(inside_mixers)
         except torch.OutOfMemoryError:
             raise
         except Exception:  # Some code works only in the precision that it trains in. Any other error comes again.
-            return _Check(model, forward, arguments, weight.dtype, autocast_dtype(weight.device)).fault(inside_mixers)
+            return check(weight.dtype, autocast_dtype(weight.device)).fault(inside_mixers)
 
     obstacle = None
     if any(has_known_kernels(mixer) for layer in find_parts(model).layers for mixer in mixers_of(layer)):
         try:
             if not (fault := find(inside_mixers=True)):
-                return None
+                return Checked(None, operators.drew_random)
             obstacle = f"{fault} mixes tokens"
         except (ValueError, TypeError) as error:
             obstacle = str(error)
@@ -66,7 +73,7 @@ def check_token_wise(
             f"{fault} mixes tokens. Using their number or their index counts too, as it would see only a shard or "
             "a tile. Make it token-wise, and attend only through transformers' attention interface."
         )
-    return obstacle
+    return Checked(obstacle, operators.drew_random)
 
 
 def hooks_that_see_tiles(model: PreTrainedModel) -> list[str]:
@@ -95,6 +102,7 @@ class _Check:
         model: PreTrainedModel,
         forward: Callable[..., Any],
         arguments: Callable[[Tensor, Tensor], Mapping[str, Any]],
+        operators: WithoutRandomness,
         dtype: torch.dtype,
         autocast_to: torch.dtype | None,
     ) -> None:
@@ -102,7 +110,7 @@ class _Check:
         self._parts, self._embedding = find_parts(model), model.get_input_embeddings()
         self._device = next(self._embedding.parameters()).device
         self._own_attention = OwnAttention(model)
-        self._operators, self._autocast, self._asked_for_loss = WithoutRandomness(), autocast_to, False
+        self._operators, self._autocast, self._asked_for_loss = operators, autocast_to, False
 
     def fault(self, inside_mixers: bool) -> str | None:
         with_grad = torch.is_grad_enabled()
@@ -119,6 +127,10 @@ class _Check:
             stack.enter_context(warnings.catch_warnings(action="ignore"))
             # A hook may act on its first call only, and rounding may tip a choice. A fault shows on other tokens too.
             return self._first_fault(seed=0) and self._first_fault(seed=1)
+
+    def _attend(self, call: AttentionCall) -> Tensor:
+        self._operators.drew_random |= bool(call.softmax.dropout)
+        return attend_token_wise(call)
 
     def _no_loss(self, *args: Any, **kwargs: Any) -> Tensor:
         self._asked_for_loss = True
@@ -170,7 +182,7 @@ class _Check:
                     outputs.setdefault(name, tensor.detach().movedim(dim, 0).clone())
 
         with ExitStack() as stack:
-            route = Route(attend_token_wise, positions, observe=self._own_attention.compare)
+            route = Route(self._attend, positions, observe=self._own_attention.compare)
             stack.enter_context(intercept_attention(self._parts.configs, route))
             stack.enter_context(self._embedding.register_forward_hook(nudge, prepend=True))
             for name, part in list(self._model.named_modules())[1:]:

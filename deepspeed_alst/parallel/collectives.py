@@ -72,7 +72,7 @@ def gather_or_raise(group: Group, error: Exception | None, values: Sequence[int]
     failed = [rank for rank, report in enumerate(reports) if report[0]]
     if not failed:
         return [report[1:] for report in reports]
-    kind = next((kind for kind in (ValueError, OSError) if isinstance(error, kind)), RuntimeError)
+    kind = next((kind for kind in (ValueError, OSError, FloatingPointError) if isinstance(error, kind)), RuntimeError)
     text = f"{type(error).__name__}: {error}" if kind is RuntimeError else str(error)
     kind, text = gather_objects((kind, text), group)[failed[0]]
     if error is not None:

@@ -33,6 +33,7 @@ class Mpu:
         self.accumulation_steps = accumulation_steps(config, self.replicas)
         self.has_prompt = False  # whether a learned prompt comes before each row
         self.predicts_tokens = True  # whether labels are next tokens, and not classes
+        self.is_inside_step = False  # whether `wrap_loader` has more micro-batches of the present step to give
         self._alone = strided_group(1)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Mpu":

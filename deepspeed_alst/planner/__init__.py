@@ -1,4 +1,5 @@
-"""Predicting memory and time from a dry run: the real code on `meta` tensors, which have sizes but no values.
+"""Choosing what a pass keeps for backward, and predicting its memory and time.
 
-It may import `models` and all above.
+A model is measured once, on `meta` tensors. Formulas turn that profile into costs at any length, and one search finds
+the fastest plan that fits, both for a running job and for `deepspeed-alst plan`.
 """

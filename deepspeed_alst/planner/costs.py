@@ -1,175 +1,189 @@
-"""The memory and time of one pass under any plan, from dry runs of plans that treat all layers alike.
+"""The memory and time of one forward and backward pass, at one length and under any plan."""
 
-Once a shard holds several whole tiles and blocks, each moment's memory is linear in the length, and the work is
-quadratic. Lengths beyond that are extrapolated, so that no dry run is long.
-"""
-
+import collections
 import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from deepspeed_alst.activations.meter import Footprint
-from deepspeed_alst.activations.plan import EVERYTHING, Keep, Plan, Tiling
+from deepspeed_alst.activations.plan import FORWARD, Place, Plan, Tiling
 from deepspeed_alst.config import Settings
-from deepspeed_alst.kernels.base import Capability
 from deepspeed_alst.planner.cards import Card
-from deepspeed_alst.planner.dry_run import DryModel, DryRun, HeadWork
+from deepspeed_alst.planner.layer_costs import LayerCosts, summing
 from deepspeed_alst.planner.ledger import Counts
-from deepspeed_alst.planner.shortcuts import AFTER_LAYERS, BEFORE_LAYERS
-from deepspeed_alst.tiling.functions import widest
+from deepspeed_alst.planner.profile import HeadWork, ModelProfile
+from deepspeed_alst.planner.zero_states import GradientMemory
 from deepspeed_alst.tiling.tiles import tile_tokens
 
-_SHORT = 64  # tokens a rank, for a run that only finds the kernels
-_Mix = list[tuple[DryRun, float]]  # runs with their weights
-
-
-class DryRuns:
-    """Of one model under one section, at any length. Each is made on first need."""
-
-    def __init__(
-        self, model: DryModel, settings: Settings, capability: Capability, rows: int = 1, work: HeadWork = HeadWork.LOSS
-    ) -> None:
-        self._model, self._settings, self._on_cpu = model, settings, capability is None
-        self.has_mixers = bool(model.mixers)
-        self.plain = Plan.configured(settings, len(model.parts.layers)).with_all(Keep())
-
-        @functools.lru_cache(512)
-        def run(plan: Plan, length: int, few_blocks: bool, few_tiles: bool) -> DryRun:
-            return model.run(settings, capability, length, rows, few_blocks, True, plan, work, few_tiles)
-
-        self._run = run
-
-    def memory(self, plan: Plan, length: int) -> _Mix:
-        blocks, tiles = self._block_unit(), self._tile_unit(self.plain.tiling)
-        start, unit = max(2 * blocks, 3 * tiles), max(blocks, tiles)
-        return self._mix(plan, length, [length] if length <= start + unit else [start, start + unit], True)
-
-    def token_wise(self, plan: Plan, length: int) -> tuple[DryRun, float]:
-        """For the counts of all but attention."""
-        sample = min(length, 2 * self._tile_unit(self.plain.tiling))
-        return self._run(plan, sample, True, False), length / sample
-
-    def counts(self, length: int) -> _Mix:
-        """For all counts of the `plain` plan."""
-        unit = self._block_unit() * (1 if self._settings.ring_size > 1 else 2)
-        return self._mix(self.plain, length, [length] if length <= 4 * unit else [unit, 2 * unit, 3 * unit], False)
-
-    def _mix(self, plan: Plan, length: int, samples: list[int], few: bool) -> _Mix:
-        return [
-            (
-                self._run(plan, at, few, few),
-                math.prod((length - other) / (at - other) for other in samples if other != at),
-            )
-            for at in samples
-        ]
-
-    def _block_unit(self) -> int:
-        """The shortest length that gives each place in the ring whole blocks."""
-        ring, limit = (
-            self._settings.ring_size,
-            self._run(self.plain, _SHORT * self._settings.size, True, True).block_limit,
-        )
-        return limit * (2 * ring if ring > 1 else 1)
-
-    @functools.cached_property
-    def _widths(self) -> tuple[set[int], int]:
-        parts = self._model.parts
-        return {widest(layer) * self._model.itemsize for layer in parts.layers}, widest(parts.head) * 4
-
-    def _tile_unit(self, tiling: Tiling) -> int:
-        """The shortest length that gives each rank whole tiles."""
-        layers = (tile_tokens(tiling.layer, 0, width, self._on_cpu, tiling.shrink[0]) for width in self._widths[0])
-        loss = tile_tokens(tiling.loss, 0, self._widths[1], self._on_cpu, tiling.shrink[1])
-        return self._settings.size * max(loss, *layers)
+_FP32 = 4
 
 
 @dataclass(frozen=True)
-class _Forward:
-    attention: Counts
-    rest: Counts
+class Workload:
+    """A pass over `tokens` in all. `extra_bytes` are held from the head on, such as whole logits or a teacher's states.
+
+    The tokens lie in `rows` documents of equal length.
+    """
+
+    tokens: int
+    head_work: HeadWork = HeadWork.LOSS
+    extra_bytes: float = 0
+    rows: int = 1
+
+
+class MemoryUse(NamedTuple):
+    """The bytes that a pass takes under a plan."""
+
+    peak: float = 0  # on the device
+    checkpoints: float = 0  # what the layers keep there
+    held: float = 0  # all that stays there from forward to backward
+    host: float = 0
+    disk: float = 0
+
+
+class OutsideLayers(NamedTuple):
+    """The bytes that the code around the layers takes."""
+
+    held: float  # from forward to backward
+    head_peak: float
+    in_layers: float  # during the layers' backward
+    embedding_peak: float
 
 
 class PassCosts:
-    """At one length, on `card`. The head also takes `logits` bytes."""
+    """Predicts one rank's costs on `card`."""
 
-    def __init__(self, runs: DryRuns, length: int, card: Card, gpus_per_node: int, logits: float = 0) -> None:
-        self._runs, self._length, self._card, self._per_node, self._logits = runs, length, card, gpus_per_node, logits
-        self.has_mixers = runs.has_mixers
-        self._footprints: dict[tuple[Keep, Tiling], Footprint] = {}
+    def __init__(self, profile: ModelProfile, settings: Settings, workload: Workload, card: Card, ranks_on_node: int):
+        self._profile, self._settings, self._workload = profile, settings, workload
+        self._card, self._ranks_on_node, self._on_cpu = card, ranks_on_node, card.capability is None
+        multiple = settings.size * min(settings.ring_size, 2)
+        self._length = max(math.ceil(workload.tokens / multiple), 1) * multiple
+        self._shard = self._length // settings.size
+        kinds = {
+            layer: LayerCosts(layer, settings, self._length, workload.rows, profile.itemsize, self._on_cpu)
+            for layer in dict.fromkeys(profile.layers)
+        }
+        self.layers = [kinds[layer] for layer in profile.layers]
+        self.tokens = workload.tokens
+        self.has_mixers = any(layer.mixers for layer in kinds)
+        self.outside = functools.cache(self._outside)
 
-    def footprint(self, keep: Keep, tiling: Tiling) -> Footprint:
-        if (keep, tiling) not in self._footprints:
-            plan = replace(self._runs.plain.with_all(keep), tiling=tiling)
-            self._footprints[keep, tiling] = self._footprint(self._runs.memory(plan, self._length))
-        return self._footprints[keep, tiling]
+    def memory(self, plan: Plan, gradients: GradientMemory) -> MemoryUse:
+        """Follows the plan's backward from the head to the embedding, to find its peak."""
+        inputs, outputs, totals = self.stored_sizes(plan)
+        outside, stored = self.outside(plan.tiling), totals[Place.DEVICE]
+        peak = max(stored + outside.head_peak + gradients.at_head, outside.embedding_peak + gradients.at_end)
+        before = stored  # what the layers before the present one hold on the device
+        for visit in plan.visits():
+            index = visit.layer
+            keep, layer = plan.layers[index], self.layers[index]
+            before += sum(inputs[at] for at in visit.new_inputs) + sum(outputs[at] for at in visit.new_attentions)
+            if keep.input_place is Place.DEVICE or keep.input_from != FORWARD:
+                before -= inputs[index]
+            if not visit.attends and (keep.attention_place is Place.DEVICE or keep.attention_from != FORWARD):
+                before -= outputs[index]
+            working = layer.peak(plan.tiling, keep.everything, not visit.attends)
+            if index and plan.layers[index - 1].spills:  # The next layer's checkpoint is fetched ahead.
+                working += self.fetched_ahead(index)
+            reducing = 2 * layer.input + layer.weight_gradients + gradients.reduction
+            peak = max(peak, before + outside.in_layers + max(working, reducing) + gradients.at_layer[index])
+        return MemoryUse(peak, stored, stored + outside.held, totals[Place.HOST], totals[Place.DISK])
+
+    def stored_sizes(self, plan: Plan) -> tuple[list[float], list[float], dict[Place, float]]:
+        """Returns the bytes of each layer's input and attention output, and what forward stores in each place.
+
+        A layer's graph counts as its input.
+        """
+        inputs, outputs, totals = [], [], dict.fromkeys(Place, 0.0)
+        for keep, layer in zip(plan.layers, self.layers, strict=True):
+            if not layer.trains:
+                own, attention = 0.0, 0.0
+            elif not self._settings.activation_checkpointing:
+                own, attention = layer.graph(plan.tiling, bool(self._settings.tiled_mlp)), 0.0
+            elif keep.everything:
+                own, attention = layer.graph(plan.tiling, False), 0.0
+            else:
+                own, attention = layer.input, layer.attention_output(plan.tiling)
+            if keep.input_from == FORWARD:
+                totals[keep.input_place] += own
+            if keep.attention_from == FORWARD:
+                totals[keep.attention_place] += attention
+            inputs.append(own)
+            outputs.append(attention)
+        return inputs, outputs, totals
+
+    def fetched_ahead(self, index: int) -> float:
+        """Returns what comes back from the host for the layer before `index`, while that one is at its peak."""
+        layer, earlier = self._profile.layers[index], self.layers[index - 1]
+        # Attention's output is fetched only once the gradient of the layer's own is gone.
+        return earlier.input * (1 if layer.attention and layer.runs_in_tiles else 2)
 
     def counts(self, plan: Plan) -> Counts:
-        """The plain plan's, with what other tiles, kept graphs and reruns change."""
-        plain = self._runs.plain
-        total = Counts().add(self._plain_counts)
-        for sign, tiling in ((1, plan.tiling), (-1, plain.tiling)) if plan.tiling != plain.tiling else ():
-            # Groups of heads change attention's blocks, of which that run has only some.
-            run, weight = self._runs.token_wise(
-                replace(plain, tiling=tiling._replace(head_chunks=plain.tiling.head_chunks)), self._length
-            )
-            total.add(run.counts, sign * weight)
-        for sign, keep in ((1, EVERYTHING), (-1, Keep())) if plan.layers[-1].everything else ():
-            run, weight = self._runs.token_wise(plain.with_all(keep), self._length)
-            for model, each in zip(run.models, plan.layers, strict=True):
-                total.add(run.by_layer[model].counts, sign * weight * each.everything)
-        attentions, reruns = [0] * len(plan.layers), [0] * len(plan.layers)
+        """Returns the work of the whole pass."""
+        times: collections.Counter[tuple[LayerCosts, str]] = collections.Counter()
         for visit in plan.visits():
-            attentions[visit.layer] += visit.attends
+            keep, layer = plan.layers[visit.layer], self.layers[visit.layer]
+            if keep.everything or not self._settings.activation_checkpointing:
+                times[layer, "with_graph"] += 1
+                continue
+            times[layer, "checkpointed"] += 1
+            times[layer, "attention"] += visit.attends and layer.trains
             for index, attends in visit.reruns:
-                reruns[index], attentions[index] = reruns[index] + 1, attentions[index] + attends
-        for forward, times, runs in zip(self._forwards, attentions, reruns, strict=True):
-            total.add(forward.attention, times).add(forward.rest, runs)
-        return total
+                times[self.layers[index], "rerun"] += 1
+                times[self.layers[index], "attention"] += attends
+                times[self.layers[index], "projections"] += attends
+        total = self._head_counts(plan.tiling)
+        for (layer, part), count in times.items():
+            total.add(getattr(layer.work(plan.tiling), part), count)
+        totals = self.stored_sizes(plan)[2]
+        return replace(total, offloaded=totals[Place.HOST] + totals[Place.DISK])
 
-    def seconds(self, plan: Plan, spilled: float) -> float:
-        return sum(self._card.step_seconds(replace(self.counts(plan), offloaded=spilled), self._per_node).values())
+    def seconds(self, plan: Plan) -> float:
+        return self._seconds(self.counts(plan))
 
-    def forward_seconds(self) -> Sequence[tuple[float, float]]:
-        return self._forward_seconds
+    def rerun_seconds(self, tiling: Tiling) -> Sequence[tuple[float, float]]:
+        """Returns each layer's time for attending again, and for the rest of a rerun."""
+        works = {layer: layer.work(tiling) for layer in set(self.layers)}
+        times = {layer: (self._seconds(work.attention), self._seconds(work.rerun)) for layer, work in works.items()}
+        return [times[layer] for layer in self.layers]
 
-    @functools.cached_property
-    def _forward_seconds(self) -> list[tuple[float, float]]:
-        def seconds(counts: Counts) -> float:
-            return max(sum(self._card.step_seconds(counts, self._per_node).values()), 0)
+    def _seconds(self, counts: Counts) -> float:
+        return sum(self._card.step_seconds(counts, self._ranks_on_node).values())
 
-        return [(seconds(forward.attention), seconds(forward.rest)) for forward in self._forwards]
+    def _head_tile(self, tiling: Tiling) -> int:
+        assert self._profile.head is not None
+        width = self._profile.head.vocabulary * _FP32
+        return min(tile_tokens(tiling.loss, self._shard, width, self._on_cpu, tiling.shrink[1]), self._shard)
 
-    @functools.cached_property
-    def _plain_counts(self) -> Counts:
-        return _sum([(run.counts, weight) for run, weight in self._runs.counts(self._length)])
+    def _outside(self, tiling: Tiling) -> OutsideLayers:
+        profile, item, hidden = self._profile, self._profile.itemsize, self.layers[-1].input
+        shared = profile.shared(self._shard) + self._shard * 2 * 8  # with the token ids and their positions
+        # The last norm keeps its input, or without tiles its fp32 copies too.
+        held = shared + profile.router_loss(self._length) + self._workload.extra_bytes
+        held += hidden * (1 if self._settings.tiled_mlp else 2 + _FP32 / item)
+        norm = 3 * _FP32 / item * hidden * self.layers[-1].tile(tiling) / self._shard
+        peak, tied = held + 2 * hidden + norm, 0
+        if profile.head:
+            head, tile = profile.head.tiles[self._workload.head_work], self._head_tile(tiling)
+            if tiling.loss is False:  # The whole logits are returned too.
+                held += (self._length + self._shard) * profile.head.vocabulary * item
+            gradients = _FP32 * head.trained_weights
+            tied = item * profile.head.tied_weights
+            # The first layer's input and the head's own stay until forward ends.
+            peak = max(peak + gradients, held + 3 * hidden + gradients + head.peak(tile) + hidden * tile / self._shard)
+            # A loss computes its gradients in forward. Any other function keeps its input for a rerun.
+            held += hidden + (gradients if self._workload.head_work is HeadWork.LOSS else 0)
+            peak = max(peak, held + hidden + item * head.trained_weights)
+        embedding = 0.0
+        if profile.embedding_weights:  # Its backward sums the rows' gradients in fp32.
+            embedding = self.layers[0].input * (1 + _FP32 / item) + item * profile.embedding_weights + 2 * tied
+        return OutsideLayers(held, peak, shared + tied + self._workload.extra_bytes, embedding)
 
-    @functools.cached_property
-    def _forwards(self) -> list[_Forward]:
-        mix, forwards = self._runs.counts(self._length), {}
-        for model in mix[0][0].by_layer:
-            attention = _sum([(run.by_layer[model].attention, weight) for run, weight in mix])
-            whole = _sum([(run.by_layer[model].forward, weight) for run, weight in mix])
-            attention.sent.update(whole.sent)
-            forwards[model] = _Forward(attention, whole.add(attention, -1))
-        return [forwards[model] for model in mix[0][0].models]
-
-    def _footprint(self, mix: _Mix) -> Footprint:
-        longest, peaks = mix[-1][0], dict[object, float]()
-        for moment, peak in longest.moments.items():
-            size = sum(run.moments.get(moment, peak) * weight for run, weight in mix)
-            peaks[moment[0]] = max(peaks.get(moment[0], 0), size)
-        return Footprint(
-            [sum(run.by_layer[model].kept * weight for run, weight in mix) for model in longest.models],
-            [peaks.get((model,), 0) for model in longest.models],
-            peaks.get(AFTER_LAYERS, 0) + self._logits,
-            peaks.get(BEFORE_LAYERS, 0),
-            max(sum(run.after_forward * weight for run, weight in mix), 0) + self._logits,
-            next(
-                (at for at, model in enumerate(longest.models) if longest.by_layer[model].trains), len(longest.models)
-            ),
-        )
-
-
-def _sum(parts: Sequence[tuple[Counts, float]]) -> Counts:
-    return functools.reduce(lambda total, part: total.add(*part), parts, Counts())
+    def _head_counts(self, tiling: Tiling) -> Counts:
+        if self._profile.head is None:
+            return Counts()
+        work = self._workload.head_work
+        head, tiles = self._profile.head.tiles[work], math.ceil(self._shard / self._head_tile(tiling))
+        total = summing(head, tiles, self._profile.itemsize).add(head.backward(self._shard, tiles))
+        return total.add(head.forward(self._shard, tiles), 1 if work is HeadWork.LOSS else 2)

@@ -1,32 +1,35 @@
 """A step's memory and time on a cluster, under the plan that a job there would take."""
 
+import copy
 import functools
+import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import PreTrainedConfig
 
-from deepspeed_alst.activations.ladder import Ladder
-from deepspeed_alst.activations.meter import Room
 from deepspeed_alst.activations.plan import Plan, TowerNeed
-from deepspeed_alst.config import OffloadSettings, Settings, accumulation_steps, compute_dtype, read_settings
+from deepspeed_alst.config import Settings, accumulation_steps, compute_dtype, read_settings
 from deepspeed_alst.kernels.base import Capability
+from deepspeed_alst.models.families import check_model
 from deepspeed_alst.models.lora import Lora
-from deepspeed_alst.models.mixers import mixer_mode
+from deepspeed_alst.models.mixers import mixer_mode, sharded_mixers
+from deepspeed_alst.models.parts import find_parts, language_model
 from deepspeed_alst.models.tower import Tower
 from deepspeed_alst.planner.cards import CARDS, GIB, Card, card_like
-from deepspeed_alst.planner.costs import DryRuns, PassCosts
-from deepspeed_alst.planner.dry_run import DryModel
+from deepspeed_alst.planner.costs import PassCosts, Workload
 from deepspeed_alst.planner.ledger import Counts
-from deepspeed_alst.planner.zero_states import Memory, ZeroStates
+from deepspeed_alst.planner.measure import measure
+from deepspeed_alst.planner.meta_model import build_on_meta
+from deepspeed_alst.planner.profile import ModelProfile
+from deepspeed_alst.planner.search import SIZE_SHARE, SPILL_SHARE, Constraints, MemoryLimits, PlanSearch
+from deepspeed_alst.planner.zero_states import GradientMemory, Memory, WeightCounts, ZeroStates
 
 RESERVE = 4 * GIB  # the CUDA context, NCCL's buffers and fragmentation
-SHARES = (0.9, 0.95, 1.0)  # of the free device memory. "auto" takes the first in which a plan fits.
-SIZE_SHARE = 0.96  # of a size that is given, as a prediction can be 3% low
-SPILL_SHARE = 0.95  # of the free host memory and disk
 
 
 @dataclass(frozen=True)
@@ -42,18 +45,42 @@ class Cluster:
     capability: Capability = CARDS["H100"].capability
 
     @property
-    def room(self) -> dict[str, float]:
-        """A rank's."""
-        sharing = min(self.gpus, self.gpus_per_node)
+    def ranks_on_node(self) -> int:
+        return min(self.gpus, self.gpus_per_node)
+
+    @property
+    def shares(self) -> dict[str, float]:
+        """The bytes that one rank has of each kind of memory."""
+        sharing = self.ranks_on_node
         return {"device": self.gpu_memory, "host": self.host_memory / sharing, "disk": self.disk / sharing}
 
     def fullness(self, need: Memory) -> dict[str, float]:
-        """The share of each kind of memory that a rank's `need` takes."""
-        return {place: sum(parts.values()) / max(self.room[place], 1) for place, parts in need.items()}
+        """Returns the part of its share of each kind of memory that a rank's `need` takes."""
+        return {place: sum(parts.values()) / max(self.shares[place], 1) for place, parts in need.items()}
+
+
+class _MetaModel:
+    """A model without weights, which is measured once for each attention back end."""
+
+    def __init__(self, module: nn.Module, capability: Capability) -> None:
+        self._model, self._capability = language_model(module), capability
+        self.weights, self.tower = WeightCounts.of(module), Tower.of(self._model)
+        self.mixers = mixer_mode(sharded_mixers(find_parts(self._model).layers, gathers_all=False))
+        self._profiles: dict[str, ModelProfile] = {}
+        self._accepted: set[tuple[int, bool]] = set()
+
+    def profile(self, settings: Settings) -> ModelProfile:
+        """Raises `ValueError` if `prepare` would refuse the model under these settings."""
+        if (asked := (settings.size // settings.ring_size, settings.activation_checkpointing)) not in self._accepted:
+            check_model(self._model, settings.model_copy(update={"allow_unverified_model": True}))
+            self._accepted.add(asked)
+        if (backend := settings.attention_backend) not in self._profiles:
+            self._profiles[backend] = measure(self._model, self._model.forward, self._capability, backend, False)
+        return self._profiles[backend]
 
 
 class Estimator:
-    """For one model on one cluster, under any DeepSpeed config. A micro-batch is rows of one document each.
+    """Predicts one model's steps on one cluster, under any DeepSpeed config.
 
     With `image_patches`, the rows are full of images of that size.
     """
@@ -61,107 +88,121 @@ class Estimator:
     def __init__(
         self, model: PreTrainedConfig, cluster: Cluster, lora: Lora | None = None, image_patches: int | None = None
     ) -> None:
-        self.cluster, self.model_config, self._image_patches = cluster, model, image_patches
-        self._model = functools.cache(lambda dtype: DryModel(model, dtype, lora))
-        self._runs = functools.cache(
-            lambda settings, dtype, rows: DryRuns(self._model(dtype), settings, cluster.capability, rows)
-        )
-        self._costs = functools.lru_cache(64)(self._pass_costs)
-        self._chosen = functools.lru_cache(64)(self._choose)
+        self.cluster, self.model_config, self.image_patches = cluster, model, image_patches
 
-    def mixers(self, config: Mapping[str, Any]) -> str | None:
-        """How they run, if the model has any."""
-        return mixer_mode(self._model(compute_dtype(config)).mixers)
+        @functools.cache
+        def meta_model(dtype: torch.dtype) -> _MetaModel:
+            return _MetaModel(build_on_meta(model, dtype, lora), cluster.capability)
 
-    def fits(self, config: Mapping[str, Any], length: int) -> bool:
-        """Without the search for the fastest plan."""
-        plan = self._ladder(config, length).leanest(self._room(config, length)) if length else None
-        return bool(plan or not length) and max(self.cluster.fullness(self._memory(config, length, plan)).values()) <= 1
+        self.meta_model = meta_model
+        self._steps: dict[tuple[str, int, int], Step] = {}
 
-    def plan(self, config: Mapping[str, Any], length: int) -> Plan:
+    def with_gpus(self, gpus: int) -> "Estimator":
+        """Returns one for another number of the same GPUs, without measuring the model again."""
+        other = copy.copy(self)
+        other.cluster = replace(self.cluster, gpus=gpus)
+        return other
+
+    def step(self, config: Mapping[str, Any], length: int) -> "Step":
+        key = json.dumps(config, sort_keys=True), length, self.cluster.gpus
+        if key not in self._steps:
+            self._steps[key] = Step(self, config, length)
+        return self._steps[key]
+
+
+class Step:
+    """One rank's optimizer step, whose micro-batches are rows of one document of `length` tokens each."""
+
+    def __init__(self, estimator: Estimator, config: Mapping[str, Any], length: int) -> None:
+        self._cluster = cluster = estimator.cluster
+        self.settings = settings = read_settings(config)
+        model, rows = estimator.meta_model(compute_dtype(config)), config.get("train_micro_batch_size_per_gpu")
+        rows = rows if isinstance(rows, int) else 1
+        self.mixers, self._card = model.mixers, cluster.card or card_like(cluster.capability)
+        self._micro_batches = accumulation_steps(config, cluster.gpus // settings.size)
+        self._states = ZeroStates(model.weights, config, cluster.gpus, settings.size)
+        self.tokens = self._micro_batches * rows * length * (cluster.gpus // settings.size)  # of all replicas
+
+        self._tower, may_rebuild = TowerNeed(), True
+        if estimator.image_patches:
+            if model.tower is None:
+                raise ValueError("This model has no vision tower. Leave out --image-patches.")
+            self._tower = model.tower.need(0, estimator.image_patches, rows * length // settings.size)
+            may_rebuild = not model.tower.adds_between_layers
+        workload = Workload(rows * length, rows=rows)
+        costs = PassCosts(model.profile(settings), settings, workload, self._card, cluster.ranks_on_node)
+        self._search = PlanSearch(settings, costs, Constraints(may_rebuild))
+        # ZeRO's own part of the report already has the gradients at their largest.
+        reduction = self._states.reduction(on_cpu=not cluster.capability)
+        self._no_gradients = GradientMemory(0, (0,) * len(costs.layers), 0, reduction)
+        self._limits = self._memory_limits()
+
+    @functools.cached_property
+    def fits(self) -> bool:
+        """It is found without the search for the fastest plan."""
+        plan = self._search.any_that_fits(self._limits)
+        return plan is not None and max(self._cluster.fullness(self._memory_under(plan)).values()) <= 1
+
+    @functools.cached_property
+    def plan(self) -> Plan:
         """The fastest that fits, or else the leanest."""
-        section = read_settings(config).model_dump_json(exclude_unset=True)  # Equal settings may differ in their pins.
-        return self._chosen(section, self._key(config), length, self._room(config, length))
+        return self._search.fastest(self._limits) or self._search.leanest(self._limits)
 
-    def memory(self, config: Mapping[str, Any], length: int) -> Memory:
-        """Of one rank."""
-        return self._memory(config, length, self.plan(config, length) if length else None)
+    @property
+    def memory(self) -> Memory:
+        return self._memory_under(self.plan)
 
-    def counts(self, config: Mapping[str, Any], length: int) -> Counts:
-        """Of one rank's micro-batch."""
-        plan = self.plan(config, length)
-        need = self._ladder(config, length).meter.need(plan, Room(0))
-        return replace(self._costs(self._key(config), length).counts(plan), offloaded=need.host + need.disk)
+    @property
+    def counts(self) -> Counts:
+        """The work of one micro-batch."""
+        return self._search.costs.counts(self.plan)
 
-    def seconds(self, config: Mapping[str, Any], length: int, card: Card) -> dict[str, float]:
-        """Of an optimizer step, by part."""
-        states, per_node = self._states(config), self.cluster.gpus_per_node
-        parts = card.step_seconds(self.counts(config, length), per_node, states.transfer_seconds(card, per_node))
-        batches = accumulation_steps(config, self.cluster.gpus // read_settings(config).size)
-        return {name: batches * part for name, part in parts.items()} | {
-            "optimizer": states.update_seconds(card, per_node)
-        }
+    @property
+    def seconds(self) -> dict[str, float]:
+        """The step's time, by part."""
+        return self._seconds_under(self.plan)
 
-    def _memory(self, config: Mapping[str, Any], length: int, plan: Plan | None) -> Memory:
-        memory = self._states(config).memory()
-        if plan:
-            need = self._ladder(config, length).meter.need(plan, Room(0))
-            memory["device"] |= {"checkpoints": need.checkpoints, "activations": need.peak - need.checkpoints}
-            if (tower := self._tower_need(config, length)).features:
-                memory["device"]["images"] = tower.features + max(tower.least - need.peak, 0)
-            for place, size in (("host", need.host), ("disk", need.disk)):
-                memory[place] |= {"checkpoints": size} if size else {}
-        memory["device"]["reserve"] = RESERVE if self.cluster.capability else 0
+    @property
+    def least_seconds(self) -> float:
+        """The step's time if memory were ample. No plan is faster."""
+        return sum(self._seconds_under(self._search.ample_plan).values())
+
+    def _seconds_under(self, plan: Plan) -> dict[str, float]:
+        card, per_node = self._card, self._cluster.gpus_per_node
+        zero = self._states.transfer_seconds(card, per_node)
+        parts = card.step_seconds(self._search.costs.counts(plan), per_node, zero)
+        seconds = {name: self._micro_batches * part for name, part in parts.items()}
+        return seconds | {"optimizer": self._states.update_seconds(card, per_node)}
+
+    def _fixed_memory(self) -> Memory:
+        memory = self._states.memory()
+        memory["device"]["reserve"] = RESERVE if self._cluster.capability else 0
         return memory
 
-    def _tower_need(self, config: Mapping[str, Any], length: int) -> TowerNeed:
-        if not self._image_patches:
-            return TowerNeed()
-        settings, dtype, rows = self._key(config)
-        if not (tower := Tower.of(self._model(dtype).model)):
-            raise ValueError("This model has no vision tower. Leave out --image-patches.")
-        return tower.need(0, self._image_patches, rows * length // settings.size)
+    def _memory_under(self, plan: Plan) -> Memory:
+        memory, use = self._fixed_memory(), self._search.costs.memory(plan, self._no_gradients)
+        device, peak = memory["device"], use.peak
+        device |= {"checkpoints": use.checkpoints, "activations": use.peak - use.checkpoints}
+        if self._tower.features:
+            device["images"] = self._tower.features + max(self._tower.least - use.peak, 0)
+            peak += device["images"]
+        device["update, beyond activations"] = max(self._states.update_bytes() - peak, 0)
+        for place, size in (("host", use.host), ("disk", use.disk)):
+            if size:
+                memory[place]["checkpoints"] = size
+        return memory
 
-    def _room(self, config: Mapping[str, Any], length: int) -> Room:
-        settings, taken = read_settings(config), self._memory(config, 0, None)
-        features = taken["device"]["images"] = self._tower_need(config, length).features
-        free = {place: max(size - sum(taken[place].values()), 0) for place, size in self.cluster.room.items()}
-        host, disk = bool(self.cluster.capability), bool(settings.activation_offload.nvme_path)
-        room = Room(
-            free["device"], free["host"] * SPILL_SHARE if host else 0, free["disk"] * SPILL_SHARE if disk else 0
+    def _memory_limits(self) -> MemoryLimits:
+        cluster, settings, taken = self._cluster, self.settings, self._fixed_memory()
+        free = {place: max(share - sum(taken[place].values()), 0) for place, share in cluster.shares.items()}
+        limits = MemoryLimits(
+            device=free["device"] - self._tower.features,
+            gradients=self._no_gradients,
+            host=free["host"] * SPILL_SHARE if cluster.capability else 0,
+            disk=free["disk"] * SPILL_SHARE if settings.activation_offload.nvme_path else 0,
         )
         if isinstance(settings.activation_memory, str):
-            return room
-        batches = accumulation_steps(config, self.cluster.gpus // settings.size)
-        gradients = self._states(config).growth(batches, False, not self.cluster.capability)
-        device = min(settings.activation_memory * SIZE_SHARE - features, room.device + min(gradients))
-        return replace(room, device=device, gradients=gradients)
-
-    def _choose(self, section: str, key: Any, length: int, room: Room) -> Plan:
-        settings = Settings.model_validate_json(section)
-        ladder = self._ladder_for(settings, key, length)
-        shares = SHARES if settings.activation_memory == "auto" else (1,)
-        found = (ladder.choose(replace(room, device=room.device * share)) for share in shares)
-        return next(filter(None, found), None) or ladder.least(room)
-
-    def _ladder(self, config: Mapping[str, Any], length: int) -> Ladder:
-        return self._ladder_for(read_settings(config), self._key(config), length)
-
-    def _ladder_for(self, settings: Settings, key: Any, length: int) -> Ladder:
-        tower = Tower.of(self._model(key[1]).model) if self._image_patches else None
-        may_rebuild = not (tower and tower.adds_between_layers)
-        return Ladder(settings, len(self._model(key[1]).parts.layers), self._costs(key, length), may_rebuild)
-
-    def _pass_costs(self, key: Any, length: int) -> PassCosts:
-        card = self.cluster.card or card_like(self.cluster.capability)
-        return PassCosts(self._runs(*key), length, card, self.cluster.gpus_per_node)
-
-    def _key(self, config: Mapping[str, Any]) -> tuple[Settings, torch.dtype, int]:
-        """Without what only a plan decides, so that such configs share dry runs."""
-        rows = config.get("train_micro_batch_size_per_gpu")
-        unset = {"activation_offload": OffloadSettings(), "keep_attention_output": True, "activation_memory": "auto"}
-        settings = Settings.model_validate(dict(read_settings(config)) | unset)
-        return settings, compute_dtype(config), rows if isinstance(rows, int) else 1
-
-    def _states(self, config: Mapping[str, Any]) -> ZeroStates:
-        return ZeroStates(self._model(compute_dtype(config)).module, config, self.cluster.gpus)
+            return limits
+        gradients = self._states.growth(self._micro_batches, False, not cluster.capability)
+        budget = settings.activation_memory * SIZE_SHARE - self._tower.features
+        return replace(limits, device=min(budget, limits.device + gradients.at_head), gradients=gradients)

@@ -1,47 +1,66 @@
 """What this rank could still allocate."""
 
 import math
-import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
 
 from deepspeed_alst.planner.cards import GIB
 
-_CGROUPS = Path("/sys/fs/cgroup")
+_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _OUTSIDE_THE_ALLOCATOR = GIB  # NCCL and cuDNN take more as they go
 
 
-def ranks_on_this_node() -> int:
-    given = os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE")
-    return int(given) if given else torch.distributed.get_world_size()
+class _CgroupFiles(NamedTuple):
+    """The names that one version of Linux's control groups gives its files and its statistics."""
+
+    controller: str
+    limit: str
+    usage: str
+    cached: str
+    shared: str
 
 
-def free_on(device: torch.device) -> float:
-    """Bytes. A CPU's are this rank's share of the node's."""
-    if device.type == "cpu":
-        return min(psutil.virtual_memory().available, _free_in_cgroups()) / ranks_on_this_node()
+_VERSIONS = (
+    _CgroupFiles("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_cache", "total_shmem"),
+    _CgroupFiles("", "memory.max", "memory.current", "file", "shmem"),
+)
+
+
+def free_on_card(device: torch.device) -> float:
+    """Returns the bytes that torch could still allocate on a GPU, those in its cache included."""
     memory = torch.get_device_module(device)
-    (free, _), cached = memory.mem_get_info(device), memory.memory_reserved(device) - memory.memory_allocated(device)
-    return max(free + cached - _OUTSIDE_THE_ALLOCATOR, 0)
+    stats = memory.memory_stats_as_nested_dict(device)
+    cached = stats["reserved_bytes"]["all"]["current"] - stats["allocated_bytes"]["all"]["current"]
+    return max(memory.mem_get_info(device)[0] + cached - _OUTSIDE_THE_ALLOCATOR, 0)
+
+
+def free_on_host() -> float:
+    """Returns the node's free bytes. Containers and schedulers set limits that the system's own figure hides."""
+    return max(min(psutil.virtual_memory().available, *map(_free_in_cgroups, _VERSIONS)), 0)
 
 
 def free_on_disk(folder: str | None) -> float:
-    return shutil.disk_usage(folder).free / ranks_on_this_node() if folder else 0
+    return shutil.disk_usage(folder).free if folder else 0
 
 
-def _free_in_cgroups() -> float:
-    """Containers and schedulers limit memory there, and the system's own figure does not show it."""
-    free, folders = math.inf, [_CGROUPS]
-    with suppress(OSError, IndexError):
-        own = _CGROUPS / Path("/proc/self/cgroup").read_text().split("0::/")[1].strip()
-        folders += [own, *own.parents]
+def _free_in_cgroups(files: _CgroupFiles) -> float:
+    root = _CGROUPS / files.controller
+    free, folders = math.inf, {root}  # A container sees its own group at the root.
+    with suppress(OSError):
+        for line in _MEMBERSHIP.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if files.controller in controllers.split(","):
+                own = root / path.lstrip("/")
+                folders.update(folder for folder in (own, *own.parents) if folder.is_relative_to(root))
     for folder in folders:
-        with suppress(OSError, ValueError):  # There is none, or its limit is "max".
-            limit, used = (int((folder / f"memory.{name}").read_text()) for name in ("max", "current"))
-            parts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-            free = min(free, limit - used + int(parts["file"]) - int(parts["shmem"]))  # Cached files give way.
-    return max(free, 0)
+        with suppress(OSError, ValueError):  # There is no such group, or its limit is "max".
+            limit, used = (int((folder / name).read_text()) for name in (files.limit, files.usage))
+            stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+            reclaimable = int(stats.get(files.cached, 0)) - int(stats.get(files.shared, 0))
+            free = min(free, limit - used + reclaimable)
+    return free

@@ -2,19 +2,17 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field, fields
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
 from deepspeed_alst.tiling.dataflow import reads_values
-from deepspeed_alst.upstream.patching import patch_attribute
 from deepspeed_alst.upstream.torch import TorchDispatchMode, grouped_mm, index_put, to_copy, unsafe_view
 
 _ALLOCATOR_GRANULE = 512
-_MEMORY_BOUND = 100  # FLOPs a byte, below which a product waits for memory
+_NARROW = 128  # A GEMM with a shorter side than this, as in LoRA, waits for memory.
 _FIRST_FACTOR = {"mm": 0, "bmm": 0, grouped_mm.overloadpacket.__name__: 0, "addmm": 1, "baddbmm": 1, "addmm_": 1}
 _WRITE_ONLY = ("copy_", "fill_", "zero_")
 _GATHERS = ("index", "index_select", "gather", "embedding")
@@ -40,15 +38,26 @@ class Counts:
     host_syncs: float = 0
     offloaded: float = 0
 
+    @classmethod
+    def of_products(cls, flops: float, itemsize: int) -> "Counts":
+        return cls(defaultdict(float, {_products_key(itemsize): flops}))
+
     def add(self, other: "Counts", times: float = 1) -> "Counts":
-        """Add `times * other` in place."""
-        for each in fields(self):
-            mine, theirs = getattr(self, each.name), getattr(other, each.name)
-            if isinstance(mine, dict):
-                mine.update({key: mine[key] + times * count for key, count in theirs.items()})
-            else:
-                setattr(self, each.name, mine + times * theirs)
+        """Adds `times * other` in place."""
+        for mine, theirs in ((self.flops, other.flops), (self.pairs, other.pairs), (self.sent, other.sent)):
+            for key, count in theirs.items():  # type: ignore[attr-defined]
+                mine[key] += times * count  # type: ignore[index]
+        self.bytes_moved += times * other.bytes_moved
+        self.launches += times * other.launches
+        self.host_syncs += times * other.host_syncs
+        self.offloaded += times * other.offloaded
         return self
+
+    def without_products(self, itemsize: int) -> "Counts":
+        """Returns a copy without the GEMMs in the model's own precision."""
+        rest = Counts().add(self)
+        rest.flops.pop(_products_key(itemsize), None)
+        return rest
 
 
 class Ledger(TorchDispatchMode):
@@ -63,9 +72,7 @@ class Ledger(TorchDispatchMode):
         self.live = 0
         self.sections: dict[Hashable, Counts] = {}
         self.peaks: dict[tuple[Hashable, Any], int] = {}
-        self.in_attention = Counts()  # what attention's forward kernels have added to the sections
         self._device = device
-        self._counting = True
         self._known: dict[int, weakref.ref] = {}
 
     @property
@@ -83,19 +90,10 @@ class Ledger(TorchDispatchMode):
             total.add(counts)
         return total
 
-    @contextmanager
-    def booked_as(self, section: Hashable) -> Iterator[None]:
-        outer, self.section = self.section, section
-        try:
-            yield
-        finally:
-            self.section = outer
-
-    @contextmanager
-    def suspended(self) -> Iterator[None]:
-        """Book nothing inside the block."""
-        with patch_attribute(self, "_counting", False):
-            yield
+    def add_kernel(self, tensors: list[Tensor]) -> None:
+        """Books a launch that passes no operator of torch's. It is taken to read or write each tensor once."""
+        self.counts.launches += 1
+        self.counts.bytes_moved += sum(map(_size, tensors))
 
     def run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return operator(*args, **kwargs)
@@ -106,7 +104,7 @@ class Ledger(TorchDispatchMode):
             return result
         inputs, outputs = _tensors((*args, *(kwargs or {}).values())), _tensors([result])
         mine = [tensor for tensor in (*inputs, *outputs) if tensor.device.type == self._device]
-        if mine and self._counting:
+        if mine:
             self._allocate(operator, inputs, outputs)
             self._count(operator, inputs, outputs, blocking=not (kwargs or {}).get("non_blocking"))
         return result
@@ -138,9 +136,14 @@ class Ledger(TorchDispatchMode):
         if name in _FIRST_FACTOR:
             left, right = inputs[_FIRST_FACTOR[name] :][:2]
             flops = 2 * left.numel() * right.shape[-1]
-            counts.flops["fp32 products" if left.itemsize >= 4 else "products"] += flops
-            moved *= flops < _MEMORY_BOUND * moved
+            counts.flops[_products_key(left.itemsize)] += flops
+            if min(*left.shape[-2:], right.shape[-1]) >= _NARROW:
+                moved = 0
         counts.bytes_moved += 0 if "attention" in name else moved
+
+
+def _products_key(itemsize: int) -> str:
+    return "fp32 products" if itemsize >= 4 else "products"
 
 
 def _bytes_moved(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> int:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from deepspeed_alst.parallel.indices import even_split
 from deepspeed_alst.planner.ledger import Ledger
-from deepspeed_alst.upstream.torch import aten, efficient_attention_backward, grouped_mm, read_scalar, to_copy
+from deepspeed_alst.upstream.torch import aten, grouped_mm, read_scalar, to_copy
 
 
 class MetaLedger(Ledger):
@@ -59,18 +59,12 @@ def _grouped_product(left: Tensor, right: Tensor, *args: Any, **kwargs: Any) -> 
     return grouped_mm(left.bfloat16(), right.bfloat16(), *args, **kwargs).to(left.dtype)
 
 
-def _efficient_attention_backward(grad: Tensor, *qkv: Any, **options: Any) -> tuple[Tensor, ...]:
-    """Its `meta` side lacks an argument."""
-    return *(part.new_empty(part.shape) for part in qkv[:3]), grad.new_empty(0)
-
-
 # Every value that the host asks for is zero.
 _SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     read_scalar: _scalar,
     to_copy: _copy,
     aten.split_with_sizes.default: _split,
     grouped_mm: _grouped_product,
-    efficient_attention_backward: _efficient_attention_backward,
 }
 
 

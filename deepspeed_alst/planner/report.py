@@ -1,58 +1,74 @@
-"""Whether a length fits a cluster and how long its step takes, the longest that fits, and what would fit more."""
+"""The answers of `deepspeed-alst plan`, as JSON and as text."""
 
-import bisect
-import copy
-import functools
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from deepspeed_alst.attention.heads import smallest_ring
-from deepspeed_alst.config import PINS, SECTION, read_settings, weight_dtype, zero_stage
+from deepspeed_alst.config import SECTION, read_settings
+from deepspeed_alst.planner.advice import LENGTH_STEP, LONGEST, fastest_config, fewest_gpus, longest_length, suggestions
 from deepspeed_alst.planner.cards import GIB
 from deepspeed_alst.planner.estimate import Cluster, Estimator
 
-_STEP, _LONGEST = 1024, 2**36
-_WORTHWHILE = 1.02
-_PINS = ("activation_memory", *PINS)
 _MIXERS = {"sharded": "sharded", "gathered": "gathered, so more GPUs give them neither length nor speed"}
 
 
 def plan(estimator: Estimator, config: Mapping[str, Any], length: int | None = None) -> dict[str, Any]:
-    """The answer, as `--json` prints it. Without `length`, it is about the longest that fits."""
-    settings, gpus = read_settings(config), estimator.cluster.gpus
-    if gpus % settings.size:
-        raise ValueError(f"{SECTION}.size {settings.size} must divide --gpus {gpus}.")
-    longest = _longest(estimator, config)
-    fullness = estimator.cluster.fullness(estimator.memory(config, longest + _STEP))
+    """Returns the answer for a given config. Without `length`, it is about the longest that fits."""
+    settings, cluster = read_settings(config), estimator.cluster
+    if cluster.gpus % settings.size:
+        raise ValueError(f"{SECTION}.size {settings.size} must divide --gpus {cluster.gpus}.")
+    longest = longest_length(estimator, config)
+    limited_by = None
+    if longest < LONGEST:
+        fullness = cluster.fullness(estimator.step(config, longest + LENGTH_STEP).memory)
+        limited_by = next((place for place, share in fullness.items() if share > 1), "device")
+    has_time = cluster.card and longest
     return {
         "max_length": longest,
-        "limited_by": next(
-            (place for place, share in fullness.items() if share > 1), "device" if longest < _LONGEST else None
-        ),
+        "limited_by": limited_by,
+        "max_length_step_seconds": sum(estimator.step(config, longest).seconds.values()) if has_time else None,
+        "model_positions": model_positions(estimator),
         **assess(estimator, config, length or longest),
-        "suggestions": _suggestions(estimator, config, longest),
+        "suggestions": suggestions(estimator, config, longest),
     }
+
+
+def recommend(estimator: Estimator, length: int, gpus: int | None) -> dict[str, Any]:
+    """Returns `plan`'s answer for the fastest `config` on `gpus`, or on the fewest that would do.
+
+    If nothing fits on them, `config` is None and only `fewest_gpus` follows it.
+    """
+    estimator.step({"bf16": {"enabled": True}}, length)  # A refusal of the model says more than that nothing fits.
+    fewest, fewest_answer = fewest_gpus(estimator, length), None
+    if fewest is not None:
+        small = estimator.with_gpus(fewest)
+        config = fastest_config(small, length)
+        assert config is not None
+        fewest_answer = {"gpus": fewest, "config": config, **assess(small, config, length)}
+    gpus = gpus or fewest or 1
+    estimator = estimator.with_gpus(gpus)
+    config = fastest_config(estimator, length)
+    if config is None:
+        return {"gpus": gpus, "config": None, "length": length, "fits": False, "fewest_gpus": fewest_answer}
+    return {"gpus": gpus, "config": config, **plan(estimator, config, length), "fewest_gpus": fewest_answer}
 
 
 def assess(estimator: Estimator, config: Mapping[str, Any], length: int) -> dict[str, Any]:
-    """The part of the answer that is about one length. Memory is in bytes for each GPU."""
-    memory, card = estimator.memory(config, length), estimator.cluster.card
+    """Returns the part of the answer that is about one length. Memory is in bytes for each GPU."""
+    step = estimator.step(config, length or LENGTH_STEP)
     answer = {
         "length": length,
-        "fits": length > 0 and estimator.fits(config, length),
-        "plan": str(estimator.plan(config, length))
-        if length and read_settings(config).activation_checkpointing
-        else None,
-        "mixers": estimator.mixers(config),
+        "fits": length > 0 and step.fits,
+        "plan": str(step.plan) if length and step.settings.activation_checkpointing else None,
+        "mixers": step.mixers,
         "memory": {
-            place: {name: round(size) for name, size in parts.items() if size} for place, parts in memory.items()
+            place: {name: round(size) for name, size in parts.items() if size} for place, parts in step.memory.items()
         },
     }
-    if card is None or not length:
+    if estimator.cluster.card is None or not length:
         return answer | dict.fromkeys(("step_seconds", "attention_backend", "seconds", "counts"))
-    counts, seconds = estimator.counts(config, length), estimator.seconds(config, length, card)
+    counts, seconds = step.counts, step.seconds
     return answer | {
         "step_seconds": sum(seconds.values()),
         "attention_backend": max(counts.pairs, key=counts.pairs.__getitem__, default=None),
@@ -66,8 +82,12 @@ def assess(estimator: Estimator, config: Mapping[str, Any], length: int) -> dict
     }
 
 
+def model_positions(estimator: Estimator) -> int | None:
+    return getattr(estimator.model_config.get_text_config(), "max_position_embeddings", None)
+
+
 def verdict(answer: Mapping[str, Any], cluster: Cluster) -> str:
-    """One line on the result of `assess`."""
+    """Returns one line on the result of `assess`."""
     fullness = cluster.fullness(answer["memory"])
     place = max(fullness, key=fullness.__getitem__)
     text = (
@@ -76,112 +96,89 @@ def verdict(answer: Mapping[str, Any], cluster: Cluster) -> str:
     )
     if answer["step_seconds"] is None:
         return text
-    backend = f", with attention on {answer['attention_backend']}" * bool(answer["attention_backend"])
-    return f"{text} A step takes about {answer['step_seconds']:,.1f} s{backend}."
+    text += f" A step takes about {_duration(answer['step_seconds'])}"
+    if answer["attention_backend"]:
+        text += f", with attention on {answer['attention_backend']}"
+    return f"{text}."
 
 
 def describe(answer: Mapping[str, Any], cluster: Cluster) -> str:
-    """The result of `plan` as text."""
-    longest, limit = answer["max_length"], answer["limited_by"]
-    lines = [verdict(answer, cluster)] if answer["length"] else []
-    lines += [f"Activations: {answer['plan']}."] * bool(answer["plan"])
-    lines += [f"Recurrent and convolution layers are {_MIXERS[answer['mixers']]}."] if answer["mixers"] else []
-    lines.append(
-        f"Longest sequence (predicted): {longest:,} tokens, limited by {limit} memory."
-        if longest
-        else f"Nothing fits in {limit} memory."
-    )
+    """Returns the result of `plan` or `recommend` as text, without the config."""
+    lines = []
+    if "config" in answer and answer["config"] is None:
+        lines.append(f"No config fits {answer['length']:,} tokens on {_gpus(cluster.gpus)} (predicted).")
+    else:
+        lines += _summary(answer, cluster)
+    if "fewest_gpus" in answer:
+        lines.append(_fewest(answer["fewest_gpus"], cluster))
     for flag, size in (("--host-memory", cluster.host_memory), ("--disk", cluster.disk)):
         if size == math.inf:
             lines.append(f"{flag} was not given, so it is taken as unlimited.")
-    sharing = min(cluster.gpus, cluster.gpus_per_node)
-    for place, parts in answer["memory"].items():
+    for place, parts in answer.get("memory", {}).items():
         if parts:
             total = sum(parts.values()) / GIB
-            lines += [
-                "",
-                f"{place}: {total:,.1f} GiB a GPU" + f", {total * sharing:,.1f} GiB a node" * (place != "device"),
-            ]
+            of_node = "" if place == "device" else f", {total * cluster.ranks_on_node:,.1f} GiB a node"
+            lines += ["", f"{place}: {total:,.1f} GiB a GPU{of_node}"]
             lines += [f"  {name:<32}{size / GIB:>10,.1f}" for name, size in parts.items()]
-    if answer["seconds"]:
+    if answer.get("seconds"):
         lines += ["", "seconds a step:", *(f"  {name:<32}{part:>10,.2f}" for name, part in answer["seconds"].items())]
-    if answer["suggestions"]:
+    if answer.get("suggestions"):
         lines += ["", "Changes that would fit more:"]
-    for gain in answer["suggestions"]:
-        lines.append(
-            f"  {gain['max_length']:>12,}  "
-            + ", ".join(
-                f"remove {key}" if value is None else f"{key}: {json.dumps(value)}"
-                for key, value in gain["change"].items()
-            )
-        )
+        lines += [f"  {gain['max_length']:>12,}  {_in_words(gain['change'])}" for gain in answer["suggestions"]]
     return "\n".join(lines)
 
 
-def _longest(estimator: Estimator, config: Mapping[str, Any]) -> int:
-    """Down from the longest, as long lengths share their dry runs."""
-    if not estimator.fits(config, 0) or estimator.fits(config, _LONGEST):
-        return _LONGEST * estimator.fits(config, 0)
-    steps = range(1, _LONGEST // _STEP)
-    return _STEP * bisect.bisect_left(steps, True, key=lambda count: not estimator.fits(config, count * _STEP))
+def _summary(answer: Mapping[str, Any], cluster: Cluster) -> list[str]:
+    longest, limit, positions = answer["max_length"], answer["limited_by"], answer["model_positions"]
+    lines = []
+    if "config" in answer:
+        rows = cluster.gpus // answer["config"][SECTION]["size"]
+        lines.append(
+            f"The fastest config on {_gpus(cluster.gpus)} trains {rows} {'row' if rows == 1 else 'rows'} a step."
+        )
+    if answer["length"]:
+        lines.append(verdict(answer, cluster))
+    if answer["plan"]:
+        lines.append(f"Activations: {answer['plan']}.")
+    if answer["mixers"]:
+        lines.append(f"Recurrent and convolution layers are {_MIXERS[answer['mixers']]}.")
+    if not longest:
+        lines.append(f"Nothing fits in {limit} memory.")
+    else:
+        line = f"Longest sequence (predicted): {longest:,} tokens, limited by {limit} memory."
+        if answer["max_length_step_seconds"]:
+            line += f" A step then takes about {_duration(answer['max_length_step_seconds'])}."
+        lines.append(line)
+    if positions and answer["length"] > positions:
+        lines.append(
+            f"The model has only {positions:,} positions. Packed shorter documents are fine, but one of "
+            f"{answer['length']:,} tokens needs scaled rotary positions: see --config-overrides."
+        )
+    return lines
 
 
-def _suggestions(estimator: Estimator, config: Mapping[str, Any], longest: int) -> list[dict[str, Any]]:
-    present, gains = _changed(config, {}), dict[str, dict[str, Any]]()
-    for change in _changes(estimator, config):
-        change = {key: value for key, value in change.items() if _changed(config, {key: value}) != present}
-        gains[json.dumps(change)] = {"change": change, "max_length": _longest_with(estimator, config, change)}
-    worthwhile = (gain for gain in gains.values() if gain["max_length"] > _WORTHWHILE * longest)
-    return sorted(worthwhile, key=lambda gain: -gain["max_length"])
+def _fewest(answer: Mapping[str, Any] | None, cluster: Cluster) -> str:
+    if answer is None:
+        return "No number of these GPUs would do."
+    line = f"Fewest GPUs that would do: {answer['gpus']}"
+    if host := sum(answer["memory"]["host"].values()) * min(answer["gpus"], cluster.gpus_per_node):
+        line += f", with {host / GIB:,.0f} GiB of host memory a node"
+    if answer["step_seconds"]:
+        line += f", at about {_duration(answer['step_seconds'])} a step"
+    return f"{line}."
 
 
-def _longest_with(estimator: Estimator, config: Mapping[str, Any], change: Mapping[str, Any]) -> int:
-    try:
-        return _longest(estimator, _changed(config, change))
-    except ValueError:  # The model refuses this setting.
-        return 0
+def _in_words(change: Mapping[str, Any]) -> str:
+    return ", ".join(
+        f"remove {key}" if value is None else f"{key}: {json.dumps(value)}" for key, value in change.items()
+    )
 
 
-def _changes(estimator: Estimator, config: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """Each change alone, then the strongest together."""
-    gpus, settings = estimator.cluster.gpus, read_settings(config)
-    text = estimator.model_config.get_text_config()
-    heads = getattr(text, "num_attention_heads", None) or gpus
-    # A ring wide enough that no KV head is held twice.
-    sizes = [
-        {f"{SECTION}.size": gpus, f"{SECTION}.ring_size": ring}
-        for ring in {smallest_ring(gpus, count) for count in (heads, getattr(text, "num_key_value_heads", 0) or heads)}
-    ]
-    states = {"zero_optimization.stage": 3, "zero_optimization.offload_optimizer.device": "cpu"}
-    unpinned = {f"{SECTION}.{key}": None for key in _PINS if key in settings.model_fields_set}
-    host = {f"{SECTION}.activation_offload": {"device": "auto"}}
-    disk = {
-        f"{SECTION}.activation_offload": {
-            "device": "auto",
-            "nvme_path": settings.activation_offload.nvme_path or "/local/disk",
-        }
-    }
-    yield from sizes
-    yield from ({key: None} for key in unpinned)
-    yield from (host, disk)
-    yield {"train_micro_batch_size_per_gpu": 1}
-    yield {"zero_optimization.stage": 3}
-    yield states
-    if zero_stage(config) == 3:
-        yield {"zero_optimization.offload_param.device": "cpu"}
-    if weight_dtype(config).itemsize == 4:
-        yield {"bf16.enabled": True}
-    together = ({**size, **states, **unpinned, **disk} for size in sizes)
-    yield max(together, key=lambda change: _longest_with(estimator, config, change))
+def _gpus(count: int) -> str:
+    return "1 GPU" if count == 1 else f"{count} GPUs"
 
 
-def _changed(config: Mapping[str, Any], change: Mapping[str, Any]) -> dict[str, Any]:
-    result = copy.deepcopy({**config, SECTION: read_settings(config).model_dump(exclude_unset=True)})
-    result.pop(f"{SECTION}_size", None)
-    for path, value in change.items():
-        *sections, key = path.split(".")
-        owner = functools.reduce(lambda part, name: part.setdefault(name, {}), sections, result)
-        owner[key] = value
-        if value is None:
-            del owner[key]
-    return result
+def _duration(seconds: float) -> str:
+    if seconds >= 7200:
+        return f"{seconds / 3600:,.1f} hours"
+    return f"{seconds:,.1f} s"

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from deepspeed_alst.models.parts import find_parts, language_model
 from deepspeed_alst.parallel.collectives import gather_ints, gather_or_raise
-from deepspeed_alst.parallel.groups import local_device
+from deepspeed_alst.parallel.groups import Group, local_device
 from deepspeed_alst.parallel.mpu import Mpu
 from deepspeed_alst.upstream.deepspeed import engine_of, wrap_model_step
 from deepspeed_alst.upstream.patching import patch_attribute
@@ -43,16 +43,27 @@ class PassChecks:
             raise ValueError('on_nonfinite "skip" needs deepspeed_alst.guard_steps(engine) after deepspeed.initialize.')
         prefetch_at_least(engine, self._layer_weights)
 
-    def after(self, local: Tensor | None, loss: Tensor | None, error: Exception | None) -> None:
-        """Collective. `local` is this rank's part of `loss`, which shows where a fault began."""
+    def replicas_meet(self) -> bool:
+        """Tells whether the replicas must wait for each other in this pass.
+
+        Below ZeRO-2 they exchange nothing before a step's last micro-batch. A loop over `wrap_loader` is sure to reach
+        that one. Other trainers gather metrics at each micro-batch, and must find all ranks there.
+        """
+        engine = engine_of(self._root)
+        if engine is None or self._mpu.replicas == 1 or not self._mpu.is_inside_step:
+            return True
+        return engine.zero_optimization_stage() >= 2 or engine.is_gradient_accumulation_boundary()
+
+    def after(self, local: Tensor | None, loss: Tensor | None, error: Exception | None, group: Group) -> None:
+        """All ranks of `group` call this. `local` is this rank's part of `loss`, which shows where a fault began."""
         engine = engine_of(self._root)
         step = (engine.global_steps if engine else self._passes // self._mpu.accumulation_steps) + 1
         self._passes += 1
         watching = self._mpu.settings.on_nonfinite == "raise" and not self._fp16
         flags = [watching and value is not None and not value.isfinite().item() for value in (local, loss)]
-        for column in zip(*gather_or_raise(self._mpu.world, error, flags), strict=True):
+        for column in zip(*gather_or_raise(group, error, flags), strict=True):
             if any(column):
-                ranks = ", ".join(f"rank {rank}" for rank, flag in enumerate(column) if flag)
+                ranks = ", ".join(f"rank {rank}" for rank, flag in zip(group.ranks, column, strict=True) if flag)
                 raise FloatingPointError(f"The loss is NaN or infinite at step {step} on {ranks}. {_CURE}")
 
 

@@ -1,25 +1,27 @@
 """The forward passes whose backward has not begun."""
 
 import weakref
-from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from deepspeed_alst.tiling.graph import KeptGraph
-
-_REMEMBERED = 16  # backward passes
+from deepspeed_alst.activations.plan import Plan
+from deepspeed_alst.planner.costs import Workload
+from deepspeed_alst.planner.search import Constraints
 
 
 @dataclass(eq=False)
 class Pass:
-    """It holds `held` bytes, some of them `in_graphs`, and has left room for `later` passes."""
+    """One forward pass. Its sizes are in bytes, and `replan` has it change to a leaner plan."""
 
-    held: float = 0
-    in_graphs: float = 0
-    later: int = 0
-    graphs: Iterable[KeptGraph] = ()
+    workload: Workload
+    constraints: Constraints
+    draws_random: bool
+    plan: Plan
+    held: float = 0  # by prediction, or 0 if memory was too ample to need one
+    held_for_images: float = 0
+    replan: Callable[[Plan], None] | None = None
 
 
 class WaitingPasses:
@@ -27,33 +29,24 @@ class WaitingPasses:
 
     def __init__(self) -> None:
         self._passes: list[weakref.ref[Pass]] = []
-        self._counts: deque[int] = deque(maxlen=_REMEMBERED)
 
     def __deepcopy__(self, memo: dict[int, object]) -> "WaitingPasses":
         return WaitingPasses()
-
-    @property
-    def expected(self) -> int:
-        """The most that have lately come before one backward. Until the first, two are the safer guess."""
-        return max(self._counts, default=2)
 
     def current(self) -> list[Pass]:
         return [each for reference in self._passes if (each := reference())]
 
     def add(self, new: Pass, results: Sequence[Tensor]) -> None:
-        """It waits until backward reaches one of its `results`."""
+        """The pass waits until backward reaches one of its `results`, whose graph keeps it alive."""
 
-        def begin(grad: Tensor) -> None:
-            if new in (passes := self.current()):
-                self._counts.append(len(passes))
-                self._passes = [weakref.ref(each) for each in passes if each is not new]
+        def begin_backward(grad: Tensor) -> None:
+            self._passes = [weakref.ref(each) for each in self.current() if each is not new]
+            new.replan = None
 
-        self._passes = list(map(weakref.ref, [*self.current(), new]))
-        for result in (result for result in results if result.requires_grad):
-            result.register_hook(begin)
+        self._passes = [weakref.ref(each) for each in (*self.current(), new)]
+        for result in results:
+            if result.requires_grad:
+                result.register_hook(begin_backward)
 
-    def drop_graphs(self) -> None:
-        for each in self.current():
-            for graph in each.graphs:
-                graph.drop()
-            each.held, each.in_graphs = each.held - each.in_graphs, 0
+    def forget(self) -> None:
+        self._passes = []

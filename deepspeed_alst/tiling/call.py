@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from deepspeed_alst.activations.offload import Offload, OffloadedActivations
-from deepspeed_alst.activations.stored import Stored
+from deepspeed_alst.activations.stored import Stored, StoredLayer
 from deepspeed_alst.devices import autocast_dtype
 from deepspeed_alst.tiling.gradients import GradientSums
 from deepspeed_alst.tiling.products import skip_forward
@@ -28,6 +27,7 @@ class TiledCall:
     """
 
     saves_inputs = True
+    rebuilt_as: Callable[..., "TiledCall"]  # for a decoder layer: makes a call like this one under the present plan
 
     def __init__(
         self,
@@ -42,18 +42,32 @@ class TiledCall:
         self.function, self.modules, self.tiles, self.length, self.locate = function, modules, tiles, length, locate
         self.whole = len(tiles) == 1 and isinstance(tiles[0], slice)
         self.results, self.stored, self._ends = Results(length, locate, reduction, self.whole), Stored(), ends
-        self.offloaded = OffloadedActivations(None, self.stored.keep)
+        self.successor: TiledCall | None = None
 
-    def __call__(self, *args: Any, offload: Offload | None = None, stored: Stored | None = None) -> Any:
-        inputs, self.stored = tensors_in(args), stored or self.stored
+    def __call__(self, *args: Any) -> Any:
+        inputs = tensors_in(args)
         self.bind(args, [each.requires_grad for each in inputs], torch.is_grad_enabled(), RngState(inputs[0].device))
         self.weights = [param for param in parameters_of(self.modules) if param.requires_grad]
-        self.offloaded, self._module_state = OffloadedActivations(offload, self.stored.keep), ModuleState(self.modules)
+        self._module_state = ModuleState(self.modules)
         # Without declared modules, the function may still use weights, which backward finds.
         anchor = torch.empty(0, requires_grad=not self.modules)
-        with self.offloaded.saving():
+        with self.stored.saving():
             outputs = _Checkpoint.apply(self, anchor, *inputs, *in_order(self.weights))
         return with_tensors(self.results.structure, outputs)
+
+    @property
+    def stored_layer(self) -> StoredLayer:
+        """`stored`, in the code that only a decoder layer reaches."""
+        assert isinstance(self.stored, StoredLayer)
+        return self.stored
+
+    def hand_over_to(self, successor: "TiledCall") -> None:
+        """Lets a call of the same function in other tiles do this one's reruns and backward."""
+        successor.arguments, successor.dims, successor.needs_grad = self.arguments, self.dims, self.needs_grad
+        successor.differentiable, successor.rng, successor.weights = self.differentiable, self.rng, self.weights
+        successor.stored, successor._module_state = self.stored, self._module_state
+        successor.results.dims = self.results.dims
+        self.successor = successor
 
     def bind(self, args: Any, needs_grad: Sequence[bool], differentiable: bool, rng: RngState) -> None:
         """After this, another tiled call can run this one's `forward` and `backward` itself."""
@@ -68,7 +82,9 @@ class TiledCall:
 
     def rerun(self, target: int) -> Tensor:
         """The first result again, for the backward of the later layer `target`."""
-        saved, self.results = self.stored.read(target), self.results.emptied()
+        if self.successor:
+            return self.successor.rerun(target)
+        saved, self.results = self.stored_layer.read(target), self.results.emptied()
         with torch.no_grad(), gathered_in_backward(self.modules[0]), self._module_state.restored():
             self.forward_again(saved[: len(self.dims)], saved[len(self.dims) :], target)
         return self.results.take()[0]
@@ -79,7 +95,7 @@ class TiledCall:
     def backward(
         self, inputs: Sequence[Tensor], kept: list[Tensor], grads: Sequence[Tensor], sums: GradientSums
     ) -> None:
-        self.offloaded.fetch_earlier(everything=True)
+        self.stored.fetch_earlier(everything=True)
         for index, tile in enumerate(self.tiles):
             leaves = self.leaves(inputs, tile, True)
             with skip_forward(self._ends):
@@ -182,8 +198,7 @@ class _Checkpoint(torch.autograd.Function):
             kept = tiled.forward(inputs)
         ctx.tiled = tiled
         if tiled.differentiable:
-            tiled.offloaded.choose(inputs[0], kept)
-            tiled.stored.save(ctx, [*(inputs if tiled.saves_inputs else ()), *kept])
+            tiled.stored.save(ctx, inputs if tiled.saves_inputs else (), kept)
         return tuple(tiled.results.take())
 
     @staticmethod
@@ -191,4 +206,5 @@ class _Checkpoint(torch.autograd.Function):
         may_overwrite = only_backward_holds(grads)
         if torch.is_grad_enabled():
             raise RuntimeError("Tiled functions have no second derivative. Call backward without create_graph.")
-        return None, None, *ctx.tiled.gradients(ctx.tiled.stored.take(), grads, may_overwrite)
+        tiled = ctx.tiled.successor or ctx.tiled
+        return None, None, *tiled.gradients(tiled.stored.take(), grads, may_overwrite)

@@ -25,7 +25,8 @@ class _WeightView(NamedTuple):
 class KeptGraph(TiledCall):
     """One tile with all tokens. ZeRO sees it as any tiled call, so its collectives do not depend on the plan.
 
-    After `drop`, or in a second backward, it reruns as a `TiledCall` does.
+    `function` first takes the seed that a `TiledLayer` would give attention's dropout. After `drop`, or in a second
+    backward, the call reruns as a `TiledCall` does.
     """
 
     def __init__(self, function: Callable[..., Any], module: nn.Module, length: int, locate: Locate) -> None:
@@ -34,6 +35,9 @@ class KeptGraph(TiledCall):
 
     def drop(self) -> None:
         self._graph = None
+
+    def run(self, index: int, leaves: Sequence[Tensor], *first: Any) -> Any:
+        return super().run(index, leaves, self.rng.seed)
 
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         # A saved view of a weight would keep ZeRO-3 from freeing it.

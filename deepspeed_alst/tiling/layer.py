@@ -54,7 +54,7 @@ class TiledLayer(TiledCall):
 
     def forward_again(self, inputs: Sequence[Tensor], kept: list[Tensor], target: int) -> None:
         if not kept:
-            self.stored.attention = self._attending(inputs, target <= self.stored.keep.attention_from)
+            self.stored_layer.attention = self._attending(inputs, target <= self.stored.keep.attention_from)
             return
         outs = (kept[0][tile].transpose(0, 1) for tile in self.tiles)
         with skip_forward(self.trace.feeds_attention):
@@ -193,10 +193,10 @@ class _Backward:
         tiled = self._tiled
         self._send(tiled.tiles[0], *self._first, grad)  # type: ignore[call-arg]
         self._first = []
-        tiled.offloaded.fetch_earlier(everything=False)
+        tiled.stored.fetch_earlier(everything=False)
         assert self._delta is not None
         self._qkv_grads, sinks_grad = self._attention.backward(tiled.tiles, self._delta, self._lse)
-        tiled.offloaded.fetch_earlier(everything=True)
+        tiled.stored.fetch_earlier(everything=True)
         return [*next(self._qkv_grads), sinks_grad]
 
     def _from_attention(self, index: int) -> None:

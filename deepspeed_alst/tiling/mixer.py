@@ -107,7 +107,7 @@ class TiledMixer(TiledCall):
     def backward(
         self, inputs: Sequence[Tensor], kept: list[Tensor], grads: Sequence[Tensor], sums: GradientSums
     ) -> None:
-        self.offloaded.fetch_earlier(everything=True)
+        self.stored.fetch_earlier(everything=True)
         states, transitions = kept[: self._count], kept[self._count :]
         leaving: list[_States] = [[None] * self._count for _ in self._spans]
 

@@ -44,7 +44,7 @@ class MixerLayer(TiledCall):
         mixed = kept[: self._stores] or self._mixed(inputs)
         super().forward_again([*inputs, mixed[0]], kept[self._stores :], target)
         if not kept and target <= self.stored.keep.attention_from:
-            self.stored.attention = [*mixed, *self.stored.attention]
+            self.stored_layer.attention = [*mixed, *self.stored_layer.attention]
 
     def backward(
         self, inputs: Sequence[Tensor], kept: list[Tensor], grads: Sequence[Tensor], sums: GradientSums

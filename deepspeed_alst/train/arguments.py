@@ -5,11 +5,12 @@ import argparse
 from deepspeed_alst.flags import (
     add_data_flags,
     add_lora_flags,
+    add_override_flag,
     at_least,
     check_lora_flags,
-    json_object,
     real,
     settle_data_flags,
+    token_count,
 )
 
 
@@ -21,7 +22,7 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument
     add("--deepspeed_config", "--deepspeed-config", required=True, help="DeepSpeed config, with sequence_parallel")
     add("--output-dir", required=True, help="for metrics.jsonl, checkpoints and final; shared by all nodes")
-    add("--max-length", required=True, type=at_least(2), help="tokens in a packed row")
+    add("--max-length", required=True, type=token_count, help="tokens in a packed row, such as 4096 or 256K")
     add_data_flags(parser)
     length = parser.add_mutually_exclusive_group().add_argument
     length("--steps", type=at_least(1), help="optimizer steps (default: one pass over the data)")
@@ -37,13 +38,7 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     add_lora_flags(parser)
     add("--freeze-tower", action="store_true", help="do not train the vision tower; a projector beside it still is")
     add("--attn-implementation", help="as in transformers, such as flash_attention_2")
-    add(
-        "--config-overrides",
-        type=json_object,
-        default={},
-        metavar="JSON",
-        help="""changes to the model's config, such as '{"rope_parameters": {"rope_type": "yarn", "factor": 4}}'""",
-    )
+    add_override_flag(parser)
     add("--local_rank", type=int, help=argparse.SUPPRESS)
     add("--deepspeed", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args(argv)

@@ -10,7 +10,7 @@ import torch
 
 from deepspeed_alst.config import load_config, weight_dtype
 
-VERSION = 3
+VERSION = 4
 FILE = "run_state.json"
 ENGINE = "engine"  # the folder of DeepSpeed's files
 
@@ -29,7 +29,8 @@ class RunState:
     fixed: dict[str, Any]  # what a resumed run must share, by the name that a user would change it under
     dtype: str  # in which the weights are loaded
     date: str | None = None  # that chat templates print
-    first_version: int = VERSION  # A run keeps the labels, optimizer groups and model class that it began with.
+    # A run keeps the labels, optimizer groups, model class and dropout masks that it began with.
+    first_version: int = VERSION
     sizes: dict[str, int] = field(default_factory=dict)  # of DeepSpeed's files
 
     @classmethod

@@ -22,8 +22,10 @@ from deepspeed_alst.corpus.encode import Encoder
 from deepspeed_alst.corpus.packing import PackedRows, corpora
 from deepspeed_alst.corpus.version_1 import corpora_of_version_1
 from deepspeed_alst.models.loading import load_model_config, weights_checksum
+from deepspeed_alst.models.prepared import prepared_of
 from deepspeed_alst.parallel.collectives import gather_objects, raise_on_all_ranks
 from deepspeed_alst.parallel.groups import Group
+from deepspeed_alst.parallel.launch import ranks_on_this_node
 from deepspeed_alst.runtime.prepare import initialize
 from deepspeed_alst.train.checkpoints import Checkpoints
 from deepspeed_alst.train.export import Companions
@@ -94,8 +96,9 @@ def set_up(args: argparse.Namespace, world: Group, stack: contextlib.ExitStack, 
         raise ValueError("The ranks were given different flags or data. Start every node with the same command.")
     if saved and saved.world_size != world.size and zero_stage(config):
         config["checkpoint"] = {**config.get("checkpoint", {}), "load_universal": True}
+    per_node = ranks_on_this_node(world)
     if world.rank == 0:
-        say(plan_verdict(args, model_config, config, world.size, corpus))
+        say(plan_verdict(args, model_config, config, world.size, per_node, corpus))
     say(corpus.describe())
     if eval_corpus:
         say(f"For evaluation: {eval_corpus.describe()}")
@@ -118,6 +121,7 @@ def set_up(args: argparse.Namespace, world: Group, stack: contextlib.ExitStack, 
         state.check_same_run(fixed)
         check_positions(model, max(each.longest for each in (corpus, eval_corpus) if each))
     engine = _start_engine(model, config, parameter_groups(model, began_in_version_1))
+    prepared_of(model).state.masks_follow_plan = state.first_version < 4
     if saved:
         _resume(engine, checkpoints, saved, faults, say)
     state = replace(state, world_size=world.size, fixed=fixed)

@@ -8,7 +8,6 @@ import shutil
 from collections.abc import Mapping
 from typing import Any
 
-import psutil
 import torch
 from transformers import PreTrainedConfig
 
@@ -19,21 +18,27 @@ from deepspeed_alst.models.lora import Lora
 from deepspeed_alst.models.tower import Tower
 from deepspeed_alst.planner.cards import card_named
 from deepspeed_alst.planner.estimate import Cluster, Estimator
+from deepspeed_alst.planner.free_memory import free_on_host
 from deepspeed_alst.planner.report import assess, verdict
 
 
 def plan_verdict(
-    args: argparse.Namespace, model: PreTrainedConfig, config: Mapping[str, Any], ranks: int, corpus: PackedRows
+    args: argparse.Namespace,
+    model: PreTrainedConfig,
+    config: Mapping[str, Any],
+    ranks: int,
+    per_node: int,
+    corpus: PackedRows,
 ) -> str:
     """It is a prediction, so it never stops the run."""
     try:
-        cluster = _this_cluster(ranks, read_settings(config).activation_offload.nvme_path)
+        cluster = _this_cluster(ranks, per_node, read_settings(config).activation_offload.nvme_path)
         patches = _patches(model, corpus.largest_image(), args.trust_remote_code)
         estimator = Estimator(copy.deepcopy(model), cluster, Lora.from_flags(args), patches)
         answer = assess(estimator, config, args.max_length)
     except Exception as error:
         return f"Plan: none could be made. {type(error).__name__}: {error}"
-    cure = " `deepspeed-alst plan` lists the changes that would fit more." * (not answer["fits"])
+    cure = "" if answer["fits"] else " `deepspeed-alst plan` lists the changes that would fit more."
     images = f" That is for rows full of images of {patches:,} patches, the most in the data." if patches else ""
     return f"Plan: {verdict(answer, cluster)}{images}{cure}"
 
@@ -48,8 +53,8 @@ def _patches(config: PreTrainedConfig, image: Mapping[str, Any], trust_remote_co
     return max(tower.items("image", image, torch.empty(0)).patches) if tower else None
 
 
-def _this_cluster(ranks: int, offload_folder: str | None) -> Cluster:
-    per_node, host = int(os.environ.get("LOCAL_SIZE", ranks)), psutil.virtual_memory().total
+def _this_cluster(ranks: int, per_node: int, offload_folder: str | None) -> Cluster:
+    host = free_on_host()
     disk = shutil.disk_usage(offload_folder).free if offload_folder and os.path.isdir(offload_folder) else math.inf
     if not torch.cuda.is_available():
         return Cluster(ranks, host / per_node, per_node, host, disk, capability=None)

@@ -10,7 +10,7 @@ from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.utils import groups
 from torch import Tensor, nn
 
-from deepspeed_alst.upstream.patching import patch_attribute, require, temporary_attribute
+from deepspeed_alst.upstream.patching import require, temporary_attribute
 from deepspeed_alst.upstream.torch import forward_pre_hooks
 
 _ZERO_MODULES = ("deepspeed.runtime.zero", "deepspeed.utils.nvtx")  # The second wraps some hooks of the first.
@@ -66,11 +66,6 @@ def wrap_model_step(engine: DeepSpeedEngine, wrapper: Callable[..., None]) -> Ca
 def sequence_parallel_group() -> Any:
     """That of the newest engine."""
     return groups._get_sequence_parallel_group()
-
-
-def patch_backend(backend: Any) -> AbstractContextManager[None]:
-    """Inside the block, `deepspeed.comm` calls `backend`."""
-    return patch_attribute(deepspeed.comm.comm, "cdb", backend)
 
 
 def skip_inference_op() -> None:

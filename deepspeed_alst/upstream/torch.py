@@ -42,9 +42,25 @@ _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backw
 _HOOK_OPTIONS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
 
 
-def hooks_of(module: nn.Module) -> dict[int, Any]:
-    """The module's forward and backward hooks, by the ids of their handles."""
-    return {key: hook for table in _HOOKS for key, hook in getattr(module, table).items()}
+def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    """Returns those of the module's tables of forward and backward hooks that have any, by the ids of their handles."""
+    state = vars(module)
+    return [state[table] for table in _HOOKS if state[table]]
+
+
+def modules_in(module: nn.Module) -> list[nn.Module]:
+    """Returns what `module.modules()` yields, level by level. It is several times as fast, as it builds no names."""
+    found, seen = [module], {id(module)}
+    for part in found:
+        for child in part._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found
+
+
+def own_weights(module: nn.Module) -> list[nn.Parameter]:
+    return [weight for weight in module._parameters.values() if weight is not None]
 
 
 def global_hooks() -> dict[int, Any]:
@@ -174,6 +190,16 @@ def _holders_when_unshared() -> tuple[int, int, int]:
     with torch.enable_grad(), _disable_current_modes():
         (Probe.apply(torch.zeros(2, device="cpu", requires_grad=True)) * 2).sum().backward()
     return seen[0]
+
+
+def without_dispatch_modes() -> AbstractContextManager[Any]:
+    """Inside the block, no outer `TorchDispatchMode` sees an operator."""
+    return _disable_current_modes()
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Tells whether the caller is inside `saved_tensors_hooks`."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def backward_reads(result: Tensor) -> bool:

@@ -1,7 +1,9 @@
 """The private names of transformers' models and of its Trainer, with the accelerator that the Trainer makes."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import MethodType
 from typing import Any
 
 import torch
@@ -52,6 +54,40 @@ def install_recording_hooks(module: torch.nn.Module) -> None:
 def is_input_gradient_hook(hook: Any) -> bool:
     """That of `enable_input_require_grads`, which gradient checkpointing puts on every embedding."""
     return getattr(hook, "__name__", None) == "make_inputs_require_grads"
+
+
+def is_own_hook(hook: Any) -> bool:
+    """Tells whether transformers itself put this hook on a module, as it does to record router logits."""
+    return (getattr(hook, "__module__", None) or "").startswith("transformers.")
+
+
+@contextmanager
+def without_fused_forwards(module: torch.nn.Module) -> Iterator[None]:
+    """Inside the block the module runs its class's code, where `use_kernels` or Liger-Kernel has bound other code."""
+    owners = [vars(part) for part in (module, *vars(module).get("_kernel_funcs", {}).values())]
+    removed = [(owner, owner.pop("forward")) for owner in owners if isinstance(owner.get("forward"), MethodType)]
+    try:
+        yield
+    finally:
+        for owner, forward in removed:
+            owner["forward"] = forward
+
+
+@contextmanager
+def package_kernel_on_meta(function: Any) -> Iterator[None]:
+    """Inside the block, a scan hands `meta` tensors to its installed package, as it does CUDA tensors."""
+    if isinstance(function, torch.nn.Module):  # The `kernels` package, if it is installed, wraps the function.
+        function = inspect.getclosurevars(type(function).forward).nonlocals["func"]
+    cell = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)).get("supported_devices")
+    devices = cell and cell.cell_contents
+    if not devices:
+        yield
+        return
+    cell.cell_contents = (*devices, "meta")
+    try:
+        yield
+    finally:
+        cell.cell_contents = devices
 
 
 def active_recordings() -> dict[str, list[Any]]:

@@ -1,24 +1,27 @@
-"""When what was learned about a module is learned again."""
+"""When what was learned about a model is learned again."""
 
 import pytest
 from torch import nn
 
-from deepspeed_alst.models.state import Findings
+from deepspeed_alst.models.state import FindingsCache
+from tests.harness import build, tiny
 
 CHANGES = {
-    "nothing": lambda net: None,
-    "a hook": lambda net: net[0].register_forward_hook(print),
-    "a backward hook": lambda net: net[0].register_full_backward_hook(print),
-    "a forward": lambda net: setattr(net[0], "forward", print),
-    "a child": lambda net: net.add_module("0", nn.Linear(1, 1)),
-    "the mode": lambda net: net[0].eval(),
-    "the trained weights": lambda net: net[0].bias.requires_grad_(False),
+    "nothing": lambda mlp: None,
+    "a hook": lambda mlp: mlp.register_forward_hook(print),
+    "a backward hook": lambda mlp: mlp.register_full_backward_hook(print),
+    "a forward": lambda mlp: setattr(mlp, "forward", print),
+    "a child": lambda mlp: mlp.add_module("up_proj", nn.Linear(1, 1)),
+    "a weight": lambda mlp: setattr(mlp.up_proj, "weight", nn.Parameter(mlp.up_proj.weight.clone())),
+    "the mode": lambda mlp: mlp.train(not mlp.training),
+    "the dtype": lambda mlp: mlp.bfloat16(),
+    "the trained weights": lambda mlp: mlp.up_proj.weight.requires_grad_(False),
 }
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_finding_lasts_until_the_module_changes(change):
-    net, findings = nn.Sequential(nn.Linear(1, 1)), Findings()
-    findings.get(net, None, lambda: "old")
-    CHANGES[change](net)
-    assert findings.get(net, None, lambda: "new") == ("old" if change == "nothing" else "new")
+def test_a_finding_lasts_until_the_model_changes(change):
+    model, cache = build(tiny()), FindingsCache()
+    cache.current(model).get("question", lambda: "old")
+    CHANGES[change](model.model.layers[0].mlp)
+    assert cache.current(model).get("question", lambda: "new") == ("old" if change == "nothing" else "new")

@@ -4,17 +4,16 @@ import dataclasses
 import json
 
 import pytest
-import torch
 from transformers import AutoConfig
 
 from deepspeed_alst.activations.plan import FORWARD, Keep, Place
 from deepspeed_alst.cli import main
-from deepspeed_alst.config import load_config, read_settings
+from deepspeed_alst.config import load_config
 from deepspeed_alst.models.lora import Lora
+from deepspeed_alst.planner.advice import changed
 from deepspeed_alst.planner.cards import CARDS, GIB, card_named
-from deepspeed_alst.planner.dry_run import DryModel
 from deepspeed_alst.planner.estimate import Cluster, Estimator
-from deepspeed_alst.planner.report import _changed, assess, plan
+from deepspeed_alst.planner.report import assess, plan, recommend
 from tests.harness import ROOT, tiny
 
 MODEL = ROOT / "benchmarks/llama_8b"
@@ -32,41 +31,20 @@ def llama():
 
 
 def test_parts_are_the_sizes_of_the_tensors(llama):
-    device = llama.memory(PINNED, 8_000_000)["device"]
+    device = llama.step(PINNED, 8_000_000).memory["device"]
     assert device["weights"] + device["gradients"] + device["optimizer"] == 16 * 8_030_261_248 / 8
     assert device["checkpoints"] == 1_000_000 * 32 * (2 * 4096 * 2 + 32 * 4)
-    offloaded = llama.memory(_changed(PINNED, OFFLOAD), 8_000_000)
+    offloaded = llama.step(changed(PINNED, OFFLOAD), 8_000_000).memory
     assert offloaded["host"] == {"checkpoints": device["checkpoints"]}
     assert offloaded["device"]["checkpoints"] <= device["checkpoints"] / 32
 
 
 def test_lora_has_gradients_and_optimizer_state_for_its_adapters_alone(llama):
     adapted = Estimator(LLAMA_8B, NODE, Lora(16, targets=["q_proj"]))
-    device, adapters = adapted.memory(BASE, 4096)["device"], 32 * 2 * 16 * 4096
+    device, adapters = adapted.step(BASE, 4096).memory["device"], 32 * 2 * 16 * 4096
     assert device["gradients"] + device["optimizer"] == 14 * adapters / 8
-    products = [estimator.counts(PINNED, 4096).flops["products"] for estimator in (adapted, llama)]
+    products = [estimator.step(PINNED, 4096).counts.flops["products"] for estimator in (adapted, llama)]
     assert 0.68 < products[0] / products[1] < 0.75  # no weight gradients: one product of four
-
-
-@pytest.mark.parametrize(
-    ("model", "lora", "change", "length"),
-    [
-        (LLAMA_8B, None, OFFLOAD, 2_500_000),
-        (LLAMA_8B, Lora(8), {"sequence_parallel.keep_attention_output": False}, 1_700_000),
-        (LLAMA_8B, None, {**OFFLOAD, "sequence_parallel.ring_size": 2}, 2_600_000),
-        (AutoConfig.for_model("mixtral", sliding_window=4096), None, {}, 1_200_000),
-        (AutoConfig.for_model("qwen3_5_text"), None, {"sequence_parallel.size": 2}, 500_000),
-    ],
-    ids=["offload", "lora", "ring", "experts and windows", "hybrid"],
-)
-@pytest.mark.extended
-def test_long_lengths_are_extrapolated_to_what_their_own_dry_run_gives(model, lora, change, length):
-    estimator, config = Estimator(model, NODE, lora), _changed(PINNED, change)
-    run = DryModel(model, torch.bfloat16, lora).run(read_settings(config), NODE.capability, length)
-    device = estimator.memory(config, length)["device"]
-    assert device["checkpoints"] + device["activations"] == pytest.approx(run.peak, rel=0.05)
-    seconds = [sum(NODE.card.seconds(counts, 8).values()) for counts in (estimator.counts(config, length), run.counts)]
-    assert seconds[0] == pytest.approx(seconds[1], rel=0.05)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +54,7 @@ def test_long_lengths_are_extrapolated_to_what_their_own_dry_run_gives(model, lo
 @pytest.mark.slow
 def test_more_ranks_help_only_sharded_mixers(family, mixers, share):
     estimator = Estimator(tiny(family, **{"chunk_size": 256} if share else {}), NODE)
-    one, four = (assess(estimator, _changed(PINNED, {"sequence_parallel.size": size}), 1 << 16) for size in (1, 4))
+    one, four = (assess(estimator, changed(PINNED, {"sequence_parallel.size": size}), 1 << 16) for size in (1, 4))
     ratio = four["memory"]["device"]["activations"] / one["memory"]["device"]["activations"]
     assert four["mixers"] == mixers and (ratio < share if share else ratio > 0.8)
 
@@ -101,25 +79,31 @@ def test_newer_cards_are_faster():
 
 @pytest.mark.slow
 def test_longest_fits_and_suggestions_hold(llama):
-    config = _changed(PINNED, OFFLOAD)
+    config = changed(PINNED, OFFLOAD)
     answer = plan(llama, config)
     assert 0.999 < NODE.fullness(answer["memory"])["host"] <= 1 and answer["limited_by"] == "host"
     assert answer["fits"] and not assess(llama, config, answer["max_length"] + 1024)["fits"] and answer["suggestions"]
     for gain in answer["suggestions"]:
-        changed, longest = _changed(config, gain["change"]), gain["max_length"]
+        other, longest = changed(config, gain["change"]), gain["max_length"]
         assert (
-            longest > answer["max_length"] and llama.fits(changed, longest) and not llama.fits(changed, longest + 1024)
+            longest > answer["max_length"]
+            and llama.step(other, longest).fits
+            and not llama.step(other, longest + 1024).fits
         )
-        assert _changed(config, {}) not in (_changed(config, {key: value}) for key, value in gain["change"].items())
+        assert changed(config, {}) not in (changed(config, {key: value}) for key, value in gain["change"].items())
 
 
 def test_longer_rows_go_down_the_ladder(llama):
     """Each plan is the fastest that fits, so attention is kept as long as inputs can give way."""
-    short, middle, long, longer = (llama.plan(BASE, length).layers for length in (1 << 14, 1 << 17, 1 << 20, 1 << 21))
+    short, middle, long, longer = (
+        llama.step(BASE, length).plan.layers for length in (1 << 14, 1 << 17, 1 << 20, 1 << 21)
+    )
     assert all(keep.everything for keep in short) and middle[-1].everything and middle[0] == Keep()
     assert all(keep.attention_from == FORWARD for keep in long) and any(keep.input_from != FORWARD for keep in long)
     assert longer[0].attention_from != FORWARD == longer[-1].attention_from
-    spilling = llama.plan(_changed(BASE, {"sequence_parallel.activation_offload": {"device": "auto"}}), 1 << 21).layers
+    spilling = llama.step(
+        changed(BASE, {"sequence_parallel.activation_offload": {"device": "auto"}}), 1 << 21
+    ).plan.layers
     assert spilling[0] == Keep(input_place=Place.HOST, attention_place=Place.HOST) and spilling[-5:] == (Keep(),) * 5
 
 
@@ -127,9 +111,13 @@ def test_longer_rows_go_down_the_ladder(llama):
 def test_windowed_layers_drop_their_attention_first():
     kinds = ["full_attention", "sliding_attention"] * 8
     model = AutoConfig.for_model("gemma3_text", num_hidden_layers=16, layer_types=kinds, sliding_window=512)
-    section = {"size": 4, "activation_memory": "19GB", "activation_checkpointing": True}
-    layers = Estimator(model, NODE).plan({**BASE, "sequence_parallel": section}, 1 << 18).layers
-    assert {kind for kind, keep in zip(kinds, layers, strict=True) if keep.attention_from != FORWARD} == {kinds[1]}
+    estimator, dropped, budget = Estimator(model, NODE), set(), 24 * GIB
+    while not dropped:
+        budget -= GIB // 2
+        section = {"size": 4, "activation_memory": budget, "activation_checkpointing": True, "tiled_loss": True}
+        layers = estimator.step({**BASE, "sequence_parallel": section}, 1 << 18).plan.layers
+        dropped = {kind for kind, keep in zip(kinds, layers, strict=True) if keep.attention_from != FORWARD}
+    assert dropped == {"sliding_attention"}
 
 
 @pytest.mark.extended
@@ -138,13 +126,57 @@ def test_windowed_layers_drop_their_attention_first():
 )
 def test_shipped_configs_reach_twice_the_paper_s_lengths(name, gpus, paper):
     estimator = Estimator(LLAMA_8B, dataclasses.replace(NODE, gpus=gpus, disk=0))
-    assert estimator.fits(load_config(ROOT / f"ds_configs/{name}.json"), int(2 * paper))
+    assert estimator.step(load_config(ROOT / f"ds_configs/{name}.json"), int(2 * paper)).fits
 
 
-def command(*more, model=MODEL, gpus=8):
-    return main(
-        ["plan", f"--model={model}", f"--config={ROOT / 'ds_configs/eight_gpus.json'}", f"--gpus={gpus}", *more]
-    )
+def test_gradients_are_priced_in_the_dtype_that_deepspeed_reduces_them_in(llama):
+    def waiting(config):
+        return sum(llama.step(config, 256).seconds.values()) - llama.step(config, 256).seconds["optimizer"]
+
+    # Two gathers of 2 bytes a weight, and one reduction of 4 or 2.
+    assert waiting(BASE) / waiting({**BASE, "seq_parallel_communication_data_type": "bf16"}) == pytest.approx(8 / 6)
+    assert waiting(changed(BASE, {"sequence_parallel.size": 1})) > waiting(BASE) * 6 / 8 * 0.99
+
+
+@pytest.mark.parametrize(("length", "size"), [(4096, 1), (1 << 20, 8)])
+def test_the_recommended_config_fits_and_no_simple_one_is_faster(llama, length, size):
+    answer = recommend(llama, length, 8)
+    config, fewest = answer["config"], answer["fewest_gpus"]
+    assert answer["fits"] and config["sequence_parallel"]["size"] == size
+    speed = llama.step(config, length).tokens / answer["step_seconds"]
+    for other in (1, 2, 4, 8):
+        step = llama.step(changed(BASE, {"sequence_parallel.size": other}), length)
+        assert not step.fits or step.tokens / sum(step.seconds.values()) <= 1.02 * speed
+    assert fewest["gpus"] == 1 and llama.with_gpus(1).step(fewest["config"], length).fits
+
+
+def test_less_host_memory_needs_more_gpus():
+    estimator = Estimator(LLAMA_8B, dataclasses.replace(NODE, host_memory=64 * GIB))
+    answer = recommend(estimator, 1 << 20, 2)
+    assert answer["config"] is None and answer["fewest_gpus"]["gpus"] == 4
+
+
+def command(*more, model=MODEL, gpus=8, config=ROOT / "ds_configs/eight_gpus.json"):
+    return main(["plan", f"--model={model}", f"--config={config}", f"--gpus={gpus}", *more])
+
+
+def test_the_printed_config_can_be_saved_and_planned_again(capsys, tmp_path):
+    assert main(["plan", f"--model={MODEL}", "--gpu=H100", "--gpus=8", "--length=1M"]) == 0
+    config, report = capsys.readouterr()
+    assert "1,048,576 tokens fit" in report and "Fewest GPUs that would do: 1" in report
+    assert "has only 2,048 positions" in report and "A step then takes about" in report
+    assert json.loads(config)["sequence_parallel"] == {"size": 8}  # the README's, without any offload
+    (tmp_path / "config.json").write_text(config)
+    longer = '--config-overrides={"max_position_embeddings": 1048576}'
+    assert command("--gpu=H100", "--length=1M", longer, config=tmp_path / "config.json") == 0
+    report = capsys.readouterr().out
+    assert "1,048,576 tokens fit" in report and "positions" not in report
+
+
+def test_no_config_is_printed_where_none_fits(capsys):
+    assert main(["plan", f"--model={MODEL}", "--gpu=H100", "--gpus=1", "--length=8M", "--host-memory=1TB"]) == 1
+    config, report = capsys.readouterr()
+    assert not config and "No config fits 8,388,608 tokens on 1 GPU" in report and "would do: 8" in report
 
 
 @pytest.mark.slow
@@ -181,6 +213,7 @@ def test_mistakes(capsys, tmp_path):
     for flags, message in [
         (["--gpu=H100", "--disk=lots"], "not a size"),
         ([], "give --gpu"),
+        (["--gpu=H100", "--length=1G"], "not a number of tokens"),
         (["--gpu=T4"], "none of A100, H100, H200, B200"),
         (["--gpu=H100", "--lora-alpha=2"], "need --lora-rank"),
     ]:
@@ -193,5 +226,7 @@ def test_mistakes(capsys, tmp_path):
 def test_images_are_counted():
     model, cluster = AutoConfig.for_model("qwen3_vl"), Cluster(8, 80 * 2**30)
     config = {"bf16": {"enabled": True}, "zero_optimization": {"stage": 3}, "sequence_parallel": {"size": 8}}
-    text, pages = (Estimator(model, cluster, None, patches).memory(config, 8192)["device"] for patches in (None, 4096))
+    text, pages = (
+        Estimator(model, cluster, None, patches).step(config, 8192).memory["device"] for patches in (None, 4096)
+    )
     assert "images" not in text and pages["images"] >= 1024 * 4 * model.text_config.hidden_size * 2

@@ -13,10 +13,9 @@ from transformers.models.mamba import modeling_mamba as mamba
 from transformers.models.mamba2 import modeling_mamba2 as mamba2
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
-from deepspeed_alst.config import Settings
 from deepspeed_alst.models.mixers import READERS
+from deepspeed_alst.parallel.groups import Group, Topology
 from deepspeed_alst.parallel.indices import span_indices, zigzag_spans
-from deepspeed_alst.planner.stand_ins import topology_of
 from deepspeed_alst.recurrence.spans import Spans
 
 TOKENS = 13
@@ -142,7 +141,8 @@ def test_spans_cover_each_shard_and_know_its_documents(sizes, half, starts, tile
     length, places = 2 * half * size, []
     boundaries = sorted({0, length, *(start for start in starts if start < length)})
     for rank in range(size):
-        topology = topology_of(Settings(size=size, ring_size=ring), rank)
+        members = (size, rank), (size // ring, rank % (size // ring)), (ring, rank // (size // ring))
+        topology = Topology(*(Group(None, tuple(range(count)), place) for count, place in members))
         owned = span_indices(zigzag_spans(length, ring, topology.ring.rank)).chunk(size // ring)[topology.ulysses.rank]
         spans, found = Spans(topology, boundaries).mine(tile, tail), []
         for span in spans:

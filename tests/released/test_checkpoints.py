@@ -2,7 +2,8 @@
 
 Each archive was made on two CPU ranks, those of version 1 by commit 4fb5a15. It has a model, data, and for each run its
 config, its folder after step 2, and in `NAME-unbroken` the metrics of all five steps. The chats have weight decay, and
-rows and files that the two versions label differently. `tower_v1` trained a Qwen3.5 without its tower.
+rows and files that the two versions label differently. `tower_v1` trained a Qwen3.5 without its tower. The
+`dropout` runs have the default `sequence_parallel` section, and a model with dropout.
 """
 
 import contextlib
@@ -38,6 +39,8 @@ def _resume(folder, name, *more):
         ("chats_v2", "chats"),
         ("tower_v1", "whole"),
         ("images_v3", "whole"),
+        ("dropout_v3", "whole"),
+        ("dropout_v4", "whole"),
     ],
 )
 def test_saved_runs(ranks, tmp_path, archive, name, with_packed_data):

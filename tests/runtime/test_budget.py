@@ -17,7 +17,7 @@ from deepspeed_alst.activations.plan import FORWARD, NEVER, Keep, Place, Plan, T
 from deepspeed_alst.attention.sharded import Attention
 from deepspeed_alst.models.prepared import prepared_of
 from deepspeed_alst.planner.ledger import Ledger
-from deepspeed_alst.runtime import budget
+from deepspeed_alst.runtime import budget, live_model
 from tests.harness import (
     assert_close,
     batch,
@@ -32,6 +32,7 @@ from tests.harness import (
     since,
     start_engine,
     tiny,
+    train,
     weights,
     with_lora,
 )
@@ -43,6 +44,14 @@ def unpinned(stage=2, size=2, accumulate=1, **section):
     config = ds_config(size, stage, accumulate, top={"zero_optimization": {"stage": stage, "reduce_bucket_size": 5000}})
     config["zero_optimization"] |= {"stage3_param_persistence_threshold": 0}
     return config | {"sequence_parallel": {"size": size, **section}}
+
+
+def narrow(**options):
+    return tiny(num_hidden_layers=LAYERS, hidden_size=32, intermediate_size=96, head_dim=8, **options)
+
+
+def least_in(refusal):
+    return int(re.search(r"at least ([\d,]+) bytes", str(refusal.value))[1].replace(",", ""))
 
 
 def random_plan(generator, count, spills=True):
@@ -105,7 +114,7 @@ def test_dropout_is_replayed(ranks):
 
 def _steps(config, passes=1, steps=2, tokens=TOKENS, oracle_too=False):
     """Each step's peak before the optimizer's update, its calls of attention and of an MLP, and its plan."""
-    plain = build(tiny(num_hidden_layers=LAYERS, hidden_size=32, intermediate_size=96, head_dim=8))
+    plain = build(narrow())
     model, start, results, calls = copy.deepcopy(plain), weights(plain), [], []
     engine, rows = start_engine(model, config), [batch(1, tokens, seed) for seed in range(passes)]
     model.model.layers[0].mlp.act_fn.register_forward_hook(
@@ -135,7 +144,7 @@ def _needed(config, **options):
     config = {**config, "sequence_parallel": {**config["sequence_parallel"], "activation_memory": 1}}
     with pytest.raises(ValueError, match="raise activation_memory") as refusal:
         _steps(config, **options)
-    return int(re.search(r"at least ([\d,]+) bytes", str(refusal.value))[1].replace(",", ""))
+    return least_in(refusal)
 
 
 def _down_the_ladder(folder):
@@ -143,7 +152,7 @@ def _down_the_ladder(folder):
     assert (ample["attentions"], ample["tokens"]) == (LAYERS, TOKENS / 2), ample
     least, plans = _needed(unpinned()), []
     disk = {"activation_offload": {"device": "auto", "nvme_path": folder}}
-    for limit, more in ((ample["peak"] // 2, {}), (int(least * 1.08), {}), (least, {}), (least, disk)):
+    for limit, more in ((ample["peak"] // 2, {}), (int(least * 1.04), {}), (least, {}), (least, disk)):
         last = _steps(unpinned(activation_memory=limit, **more), steps=3, oracle_too=not plans or bool(more))[2]
         assert 0.7 * limit < last["peak"] <= limit, (limit, last)
         plans.append(last["plan"].layers)
@@ -177,15 +186,12 @@ def test_a_budget_holds_with_two_passes_and_with_accumulation(ranks, stage, pass
 
 def _replicas_of_unequal_length():
     """One replica would keep everything, and the other must rebuild. Rank 1 also sees less free memory."""
-    model, config = (
-        tiny(num_hidden_layers=LAYERS, hidden_size=32, intermediate_size=96, head_dim=8),
-        unpinned(3, size=1),
-    )
+    model, config = narrow(), unpinned(3, size=1)
     plans, rank = [], torch.distributed.get_rank()
-    free = _needed(config, tokens=600) * 1.15 / budget._HOST_SHARE
+    free = 2 * _needed(config, tokens=600) * 1.15 / budget._HOST_SHARE  # of the node
     real = budget.Budget.plan
     with (
-        mock.patch.object(budget, "free_on", lambda _: free if rank else 1e12),
+        mock.patch.object(budget, "free_on_host", lambda: free if rank else 1e12),
         mock.patch.object(budget.Budget, "plan", lambda *args: plans.append(real(*args)) or plans[-1]),
     ):
         matches_oracle([batch(1, length, seed) for seed, length in enumerate([600, 9, 9, 600])], config, model)
@@ -198,22 +204,159 @@ def test_ranks_agree_on_the_plan(ranks):
     assert first == second
 
 
-def _an_unexpected_second_pass():
-    plain = build(tiny(num_hidden_layers=LAYERS, hidden_size=32, intermediate_size=96, head_dim=8))
-    model, rows = copy.deepcopy(plain), [batch(1, 512, seed) for seed in range(2)]
-    deepspeed_alst.prepare(model, unpinned(activation_memory=(limit := 5 << 20)))
-    for _ in range(2):
-        gradients(model, model(**rows[0]).loss)
-    assert prepared_of(model).planner._plan.layers[-3].everything
-    model.zero_grad()
+def _several_passes(lengths, factor, model, section):
+    """Nothing tells the first pass that others follow. The budget is `factor` times what the longest needs alone."""
+    plain = build(model)
+    model, rows = copy.deepcopy(plain), [batch(1, length, seed) for seed, length in enumerate(lengths)]
+    deepspeed_alst.prepare(model, unpinned(activation_memory=1, **section))
+    with pytest.raises(ValueError, match="needs at least") as refusal:
+        model(**batch(1, max(lengths)))
+    limit = int(factor * least_in(refusal))
+    deepspeed_alst.prepare(model, unpinned(activation_memory=limit, **section))
     with Ledger("cpu") as ledger:
-        got = gradients(model, sum(model(**each).loss for each in rows) / 2, summed=True)
-    assert ledger.peak <= limit, ledger.peak
+        loss = sum(model(**each).loss * (length - 1) for each, length in zip(rows, lengths, strict=True))
+        (loss / (sum(lengths) - len(lengths))).backward()
+    assert ledger.peak <= limit, (ledger.peak, limit)
+    got = {name: weight.grad for name, weight in model.named_parameters()}
+    for grad in got.values():
+        torch.distributed.all_reduce(grad)
     assert_close(got, gradients(plain, oracle_loss(plain, rows)))
 
 
-def test_an_earlier_pass_makes_room_for_an_unexpected_one(ranks):
-    ranks(2).run(_an_unexpected_second_pass)
+@pytest.mark.parametrize(
+    ("lengths", "factor", "family", "spills"),
+    [
+        ((256, 2048), 1.4, "llama", False),
+        ((2048, 256), 1.4, "llama", False),
+        ((512, 512), 7, "llama", False),
+        ((600, 600, 600), 1.7, "llama", True),
+        ((512, 512), 2, "hybrid", False),
+    ],
+    ids=str,
+)
+def test_earlier_passes_make_room_for_later_ones(ranks, tmp_path, lengths, factor, family, spills):
+    section = {"activation_offload": {"device": "auto", "nvme_path": str(tmp_path)}} if spills else {}
+    ranks(2).run(_several_passes, lengths, factor, hybrid() if family == "hybrid" else narrow(), section)
+
+
+def _changed_plans(model, stage, folder, seed):
+    """A pass changes from any plan to any that is within its reach, and then again."""
+    generator, plain = random.Random(seed), build(model)
+    config = unpinned(stage, activation_offload={"device": "auto", "nvme_path": folder})
+    mine, start, steps = copy.deepcopy(plain), weights(plain), [[batch(2, seed=step)] for step in range(2)]
+    engine = start_engine(mine, config)
+    for (rows,) in steps:
+        plan = random_plan(generator, model.num_hidden_layers)
+        with mock.patch.multiple(budget.Budget, plan=lambda *_, plan=plan: plan, track=mock.Mock()):
+            loss = engine(**rows).loss
+            replan = budget.Budget.track.call_args.args[1]
+        for _ in range(2):
+            plan = random_plan(generator, model.num_hidden_layers).reachable_from(plan)
+            replan(plan)
+        engine.backward(loss)
+        engine.step()
+    assert_close(since(start, mine), oracle(plain, steps)[0])
+    engine.destroy()
+
+
+@pytest.mark.parametrize(("family", "stage"), [("llama", 3), ("gpt_oss", 2), ("hybrid", 3)])
+def test_a_pass_that_changes_its_plan_gives_the_oracle_s_update(ranks, tmp_path, family, stage):
+    for seed in range(2):
+        ranks(2).run(_changed_plans, hybrid() if family == "hybrid" else tiny(family, 4), stage, str(tmp_path), seed)
+
+
+def _with_dropout_under_budgets(length, adapt):
+    """Returns the plans. The same seed gives the same gradients under each."""
+    plain = build(narrow(attention_dropout=0.2)).train()
+    plain = adapt(plain) if adapt else plain
+    deepspeed_alst.prepare(
+        plain, unpinned(activation_memory=1, tiled_mlp=True, tiled_loss=True, attention_head_chunks="auto")
+    )
+    with pytest.raises(ValueError, match="needs at least") as refusal:
+        plain(**batch(1, length))
+    results, plans = [], []
+    for limit in ("auto", int(1.1 * least_in(refusal)), least_in(refusal)):
+        deepspeed_alst.prepare(plain, unpinned(activation_memory=limit))
+        torch.manual_seed(0)
+        found = gradients(plain, plain(**batch(1, length)).loss)
+        results.append({name: grad for name, grad in found.items() if grad is not None})
+        plans.append(prepared_of(plain).planner._plan)
+        assert_close(results[-1], results[0], 1e-5)
+    return plans
+
+
+@pytest.mark.parametrize("adapt", [None, functools.partial(with_lora, dropout=0.3)], ids=["attention", "lora"])
+def test_dropout_masks_do_not_follow_the_budget(ranks, adapt):
+    ample, middle, least = ranks(2).run(_with_dropout_under_budgets, 600, adapt)[0]
+    assert ample.layers[0].everything and not middle.layers[0].everything and least.reruns()
+
+
+def _dropout_beyond_one_tile():
+    model = build(narrow(attention_dropout=0.2)).train()
+    deepspeed_alst.prepare(model, unpinned(activation_memory=1))
+    with pytest.raises(ValueError, match="needs at least") as refusal:
+        model(**batch(1, 600))
+    deepspeed_alst.prepare(model, unpinned(activation_memory=least_in(refusal)))
+    with pytest.warns(match="dropout masks of this batch depend on the free memory"):
+        model(**batch(1, 600))
+    deepspeed_alst.prepare(model, unpinned())
+    with mock.patch("deepspeed_alst.planner.layer_costs.tile_tokens", lambda *_: 16):
+        model(**batch(1, 40))
+    assert not any(keep.everything for keep in prepared_of(model).planner._plan.layers)
+
+
+def test_with_dropout_tiles_change_only_as_a_last_resort_and_with_a_warning(ranks):
+    ranks(2).run(_dropout_beyond_one_tile)
+
+
+def _with_a_hungrier_kernel_on_one_rank():
+    """Rank 1 stands for a node that lacks a fused kernel, and has fewer neighbours."""
+    plain, rank = build(narrow()), torch.distributed.get_rank()
+    config = unpinned(3, size=1, activation_memory=3 * _needed(unpinned(3, size=1), tokens=600))
+    for layer in plain.model.layers if rank else ():
+        layer.mlp.act_fn.forward = lambda gate: gate * gate.sigmoid() * torch.ones_like(gate) * torch.ones_like(gate)
+    engine = start_engine(plain, config)
+    engine.mpu.ranks_on_node = 8 - 4 * rank
+    engine.backward(engine(**batch(1, 600)).loss)
+    engine.destroy()
+    return prepared_of(plain).planner._plan
+
+
+def test_ranks_with_other_kernels_agree_on_the_plan(ranks):
+    first, second = ranks(2).run(_with_a_hungrier_kernel_on_one_rank)
+    assert first == second
+
+
+def _free_before_and_after_the_first_update(zero):
+    model, supplies = build(tiny()), []
+    config = ds_config(2, 2, zero=zero)
+    engine = start_engine(model, config, torch.optim.Adam(model.parameters()))
+    real = budget.Budget._supply
+    with (
+        mock.patch.object(budget, "free_on_host", lambda: 2**30),
+        mock.patch.object(budget.Budget, "_supply", lambda *args: supplies.append(real(*args)) or supplies[-1]),
+    ):
+        train(engine, [batch(), batch()])
+    engine.destroy()
+    return (supplies[1].device - supplies[0].device) / sum(weight.numel() for weight in model.parameters())
+
+
+@pytest.mark.parametrize("zero", [{}, {"offload_optimizer": {"device": "cpu"}}], ids=["on the device", "offloaded"])
+def test_adam_s_moments_are_set_aside_until_they_exist(ranks, zero):
+    assert ranks(2).run(_free_before_and_after_the_first_update, zero) == pytest.approx([8 / 2] * 2, rel=1e-3)
+
+
+def _measurements():
+    model = build(narrow())
+    deepspeed_alst.prepare(model, unpinned(activation_memory="3MB"))
+    with mock.patch.object(live_model, "measure", side_effect=live_model.measure) as spy:
+        for length in (300, 500, 410, 700):
+            model(**batch(1, length)).loss.backward()
+    return spy.call_count
+
+
+def test_the_model_is_measured_once_for_all_lengths(ranks):
+    assert ranks(2).run(_measurements) == [1, 1]
 
 
 def _weights_are_released(plan):
@@ -296,8 +439,8 @@ def _log_and_fallbacks():
     ):
         deepspeed_alst.prepare(model := build(tiny()), unpinned(**section))
         model.model.scale = torch.ones(64)  # no buffer, so it stays on its device
-        model.model.norm.forward = functools.partial(torch.mul, other=model.model.scale)
-        with mock.patch.object(budget, "free_on", lambda _: 10**6), outcome(match="memory cannot be predicted"):
+        model.model.layers[0].mlp.forward = functools.partial(torch.mul, other=model.model.scale)
+        with mock.patch.object(budget, "free_on_host", lambda: 2 * 10**6), outcome(match="memory cannot be predicted"):
             model(**batch())
 
 

@@ -24,7 +24,8 @@ def names_in(model, trace):
 def _skipped(family):
     model = pair(model=tiny(family, 4))[1]
     model(**batch())
-    (trace,) = prepared_of(model).state.findings.by_module[model.model.layers[-1]].values()
+    known = prepared_of(model).state.findings.current(model)._known
+    (trace,) = (found for (question, _), found in known.items() if question[0] is model.model.layers[-1])
     return names_in(model, trace.layer)
 
 

@@ -1,20 +1,20 @@
 """What we assume of DeepSpeed's private names."""
 
 import inspect
-from types import SimpleNamespace
 
 import deepspeed
 import pytest
 import torch
 
 from deepspeed_alst.upstream import deepspeed as upstream
-from deepspeed_alst.upstream.torch import hooks_of
+from deepspeed_alst.upstream.torch import hook_tables
 from tests.harness import batch, build, ds_config, start_engine, tiny, train
 
 
 def zero_hooks_are_told_by_their_module(engine):
     linear = engine.module.model.layers[0].mlp.up_proj
-    assert hooks_of(linear) and all(map(upstream.is_zero_hook, hooks_of(linear).values()))
+    hooks = [hook for table in hook_tables(linear) for hook in table.values()]
+    assert hooks and all(map(upstream.is_zero_hook, hooks))
     assert upstream.has_zero_hooks(linear) and not upstream.is_zero_hook(print)
 
 
@@ -44,11 +44,6 @@ def sequence_parallel_group(engine):
     assert upstream.sequence_parallel_group() is engine.mpu.get_sequence_parallel_group()
 
 
-def comm_backend(engine):
-    with upstream.patch_backend(SimpleNamespace(is_initialized=lambda: True, get_rank=lambda group: 77)):
-        assert deepspeed.comm.get_rank() == 77
-
-
 def _with_engine(contract):
     engine = start_engine(build(tiny(layers=1)), ds_config(stage=3))
     contract(engine)
@@ -64,7 +59,6 @@ def _with_engine(contract):
         prefetch_bucket_sz,
         take_model_step,
         sequence_parallel_group,
-        comm_backend,
     ],
 )
 def test_engine(ranks, contract):

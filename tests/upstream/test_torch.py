@@ -20,7 +20,7 @@ def call(module):
 def test_hook_tables(kind):
     module, calls = nn.Linear(2, 2), []
     handle = getattr(module, f"register_{kind}")(hook := lambda *args: calls.append(kind))
-    assert upstream.hooks_of(module) == {handle.id: hook}
+    assert upstream.hook_tables(module) == [{handle.id: hook}]
     with upstream.with_hooks(module, upstream.copy_hooks(module, without=lambda other: other is hook)):
         call(module)
     assert not calls

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from deepspeed_alst.activations.plan import FORWARD, NEVER, Keep, Plan, Tiling
-from deepspeed_alst.activations.segments import Link, schedule
+from deepspeed_alst.planner.segments import Link, schedule
 
 TILING = Tiling(True, True, None)
 
@@ -15,8 +15,13 @@ def seconds_and_fit(keeps, links, size, free_at_end):
     """By following what backward does."""
     keeps = [keep if link.attention else Keep(False, keep.input_from) for keep, link in zip(keeps, links, strict=True)]
     total, fits = 0, size * (sum(keep.input_from == FORWARD for keep in keeps)) <= free_at_end
-    for layer, reruns, attends, inputs, attentions in Plan(tuple(keeps), TILING).visits():
-        link = links[layer]
+    inputs, attentions = {at for at, keep in enumerate(keeps) if keep.input_from == FORWARD}, set()
+    for layer, reruns, attends, new_inputs, new_attentions in Plan(tuple(keeps), TILING).visits():
+        link, inputs, attentions = (
+            links[layer],
+            {*inputs, *new_inputs} - {layer},
+            {*attentions, *new_attentions} - {layer},
+        )
         total += sum(links[index].rerun for index, _ in reruns) + link.attend * attends
         taken = size * len(inputs) + sum(links[index].attention for index in attentions)
         fits &= taken <= (link.free if attends else link.free_with_attention)

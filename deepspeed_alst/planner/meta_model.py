@@ -1,0 +1,64 @@
+"""Models with `meta` tensors for weights, which have shapes but no values."""
+
+import copy
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+import transformers
+from torch import nn
+from transformers import PreTrainedConfig
+
+from deepspeed_alst.models.families import model_class
+from deepspeed_alst.models.lora import Lora
+from deepspeed_alst.models.recorded import unrecorded
+from deepspeed_alst.models.stand_ins import is_plain
+from deepspeed_alst.upstream.deepspeed import whole_shape
+from deepspeed_alst.upstream.torch import copy_hooks, state_restored, with_buffers, with_hooks, with_weights
+from deepspeed_alst.upstream.transformers import is_own_hook, without_fused_forwards
+
+
+def build_on_meta(config: PreTrainedConfig, dtype: torch.dtype, lora: Lora | None = None) -> nn.Module:
+    """Builds the model that the training command would train, without reading or allocating a weight."""
+    with torch.device("meta"), _quiet():
+        model = model_class(config).from_config(copy.deepcopy(config), dtype=dtype, attn_implementation="eager")
+        return (lora.applied_to(model).to(dtype) if lora else model).train()
+
+
+@contextmanager
+def on_meta(model: nn.Module, keeps_fused_forwards: bool) -> Iterator[None]:
+    """Inside the block the model has `meta` weights and buffers, and no hooks but transformers' own."""
+    if not all(map(is_plain, model.parameters())):
+        raise ValueError("quantized weights do not run on meta tensors")
+    stand_ins = {
+        weight: nn.Parameter(torch.empty(whole_shape(weight), dtype=weight.dtype, device="meta"), weight.requires_grad)
+        for weight in model.parameters()
+    }
+    with ExitStack() as stack:
+        stack.enter_context(_quiet())
+        stack.enter_context(unrecorded())
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.random.fork_rng([], device_type="cpu"))
+        for module in model.modules():
+            stack.enter_context(state_restored(module))
+            stack.enter_context(with_hooks(module, copy_hooks(module, without=lambda hook: not is_own_hook(hook))))
+            own = module.named_parameters(recurse=False, remove_duplicate=False)
+            stack.enter_context(with_weights(module, {name: stand_ins[weight] for name, weight in own}))
+            stack.enter_context(with_buffers(module, lambda buffer: buffer.to("meta")))
+            if not keeps_fused_forwards:
+                stack.enter_context(without_fused_forwards(module))
+        yield
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """What the libraries say of `meta` tensors is not true of the user's run."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+        transformers.logging.warning_once.cache_clear()

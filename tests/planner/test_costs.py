@@ -1,0 +1,103 @@
+"""The planner's formulas against what real passes allocate and compute."""
+
+from unittest import mock
+
+import pytest
+
+import deepspeed_alst
+from deepspeed_alst.activations.plan import NEVER, Keep, Place, Plan, Tiling
+from deepspeed_alst.config import read_settings
+from deepspeed_alst.kernels.cpu import CpuKernel
+from deepspeed_alst.planner.cards import card_like
+from deepspeed_alst.planner.costs import PassCosts, Workload
+from deepspeed_alst.planner.ledger import Ledger
+from deepspeed_alst.planner.measure import measure
+from deepspeed_alst.planner.profile import HeadWork
+from deepspeed_alst.planner.search import SIZE_SHARE
+from deepspeed_alst.planner.zero_states import GradientMemory
+from deepspeed_alst.runtime.budget import Budget
+from tests.harness import batch, build, tiny, with_lora
+from tests.models.test_hybrids import MODELS
+
+LAYERS, TOKENS = 4, 1024
+SIZES = {"hidden_size": 64, "intermediate_size": 224, "vocab_size": 1000, "max_position_embeddings": TOKENS}
+HOST = Place.HOST
+KEEPS = {
+    "graphs": [Keep(everything=True)] * LAYERS,
+    "checkpoints": [Keep()] * LAYERS,
+    "no attention": [Keep(attention_from=NEVER)] * LAYERS,
+    "rebuilt": [Keep(attention_from=NEVER), Keep(False, 3, 3), Keep(False, 3, NEVER), Keep(input_from=3)],
+    "offloaded": [Keep(input_place=HOST, attention_place=HOST)] * LAYERS,
+}
+
+
+def model_of(name):
+    if name == "mamba2":  # with chunks as long as a published model's, as the reference scan is quadratic in them
+        return build(tiny("mamba2", n_groups=2, chunk_size=64))
+    if name in MODELS:
+        return build(MODELS[name]())
+    if name == "lora":
+        return with_lora(model_of("llama"))
+    if name == "routed":
+        return build(tiny("mixtral", LAYERS, **SIZES, output_router_logits=True))
+    return build(tiny(name, LAYERS, **SIZES))
+
+
+def _predicted_over_real(name, keeps, tile, section, work):
+    """Returns the ratios of the peaks, and of the FLOPs in GEMMs outside attention."""
+    model, rows = model_of(name).train(), batch(1, TOKENS)
+    inner = model.get_base_model() if name == "lora" else model
+    config = {"sequence_parallel": {"size": 2, **section}}
+    settings, profile = read_settings(config), measure(inner, inner.forward, None, "auto", False)
+    count = len(profile.layers)
+    plan = Plan(tuple(KEEPS[keeps][:count]), Tiling(tile, tile, None))
+    costs = PassCosts(profile, settings, Workload(TOKENS, work), card_like(None), 2)
+
+    def step(rows):
+        loss = model(**rows).loss if work is HeadWork.LOSS else deepspeed_alst.token_logprobs(model, **rows).sum()
+        loss.backward()
+
+    def booked_apart(*args, backward=CpuKernel.backward):
+        with mock.patch.object(ledger, "section", "attention"):
+            return backward(*args)
+
+    deepspeed_alst.prepare(model, config)
+    for weight in model.parameters():
+        if weight.requires_grad:  # as ZeRO does, once it has reduced the gradient
+            weight.register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", None))
+    with mock.patch.object(Budget, "plan", lambda *_: plan):
+        step(batch(1, 8))  # checks and traces the model
+        with Ledger("cpu") as ledger, mock.patch.object(CpuKernel, "backward", booked_apart):
+            step(rows)
+    peak = costs.memory(plan, GradientMemory(0, (0,) * count, 0)).peak
+    return peak / ledger.peak, costs.counts(plan).flops["fp32 products"] / ledger.sections[None].flops["fp32 products"]
+
+
+def case(name, keeps, tile, work=HeadWork.LOSS, extended=True, **section):
+    marks = [pytest.mark.extended] if extended else []
+    return pytest.param(name, keeps, tile, section, work, marks=marks, id=f"{name}, {keeps}, {tile}, {section}")
+
+
+@pytest.mark.parametrize(
+    ("name", "keeps", "tile", "section", "work"),
+    [
+        case("llama", "graphs", 256, extended=False),
+        case("llama", "rebuilt", 128, extended=False),
+        case("llama", "offloaded", 4096, extended=False),
+        case("llama", "no attention", 256, HeadWork.LOGPROBS, extended=False, ring_size=2),
+        case("lora", "checkpoints", 128, extended=False, activation_checkpointing=False),
+        case("delta", "checkpoints", 128, extended=False),
+        case("llama", "checkpoints", 128, size=1),
+        case("llama", "checkpoints", 4096, activation_checkpointing=False, tiled_mlp=False),
+        *(
+            case(name, keeps, tile)
+            for name in ("llama", "lora", "mistral", "routed", "gpt2", "delta", "mamba2", "mamba1", "convolution")
+            for keeps, tile in (("graphs", 512), ("checkpoints", 64), ("no attention", 4096), ("offloaded", 128))
+        ),
+    ],
+)
+def test_formulas_match_a_real_pass(ranks, name, keeps, tile, section, work):
+    peak, flops = map(min, zip(*ranks(2).run(_predicted_over_real, name, keeps, tile, section, work), strict=True))
+    assert SIZE_SHARE <= peak <= 1.15
+    if section.get("activation_checkpointing", True):
+        assert flops == pytest.approx(1, abs=0.15 if name in MODELS else 0.03)

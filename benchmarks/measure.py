@@ -184,6 +184,8 @@ def join_ranks(case):
     else:
         skip_inference_op()
         shared_card = CUDA and torch.cuda.device_count() < int(os.environ["WORLD_SIZE"])
+        if shared_card:  # DeepSpeed would bind the group to the card, and gloo cannot split then.
+            dist.init_process_group("gloo")
         deepspeed.init_distributed("gloo" if shared_card else None, verbose=False)
 
 

@@ -1,4 +1,7 @@
-"""bf16 parity of the CUDA paths. Two ranks share one card over gloo."""
+"""bf16 parity of the CUDA paths. Two ranks share one card over gloo.
+
+On the mock, torch's host code runs and the CPU computes the values. Kernels that are compiled at run time get none.
+"""
 
 import contextlib
 import copy
@@ -13,6 +16,9 @@ from deepspeed_alst.kernels.base import Problem
 from deepspeed_alst.kernels.table import KernelChoice
 from deepspeed_alst.tiling.functions import tiled_compute
 from deepspeed_alst.verifier.ranks import Ranks
+from mock_h100.card import is_mock
+from mock_h100.packages import hide
+from mock_h100.values import Values
 from tests.harness import assert_close, batch, build, ds_config, oracle, since, start_engine, tiny, train, weights
 from tests.kernels.test_kernels import MASKS, NAMES, WITH_SOFTCAP, check_attention
 from tests.models.test_hybrids import MODELS
@@ -20,6 +26,23 @@ from tests.models.test_hybrids import MODELS
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no CUDA device")
 CUDA = torch.device("cuda")
 BF16 = {"device": "cuda", "dtype": torch.bfloat16, "tolerance": 0.03}
+
+
+needs_kernels = pytest.mark.skipif(is_mock(), reason="The mock computes no values for this kernel.")
+
+
+def with_values(function, *args):
+    if not is_mock():
+        return function(*args)
+    hide("fla", "mamba_ssm")
+    with Values():
+        return function(*args)
+
+
+@pytest.fixture(autouse=True)
+def values():
+    with Values() if is_mock() else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -30,6 +53,8 @@ def card():
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name != "cpu"])
 def test_each_back_end(name):
+    if is_mock() and name == "flex":
+        pytest.skip("The mock computes no values for this kernel.")
     choice = KernelChoice(name)
     try:
         choice.check_named(CUDA)
@@ -50,7 +75,7 @@ def test_blocks_of_several_kernels_merge():
     [
         *((torch.bfloat16, widths, {}) for widths in ((64, 64), (128, 128), (192, 128), (256, 256), (512, 512))),
         (torch.float32, (128, 128), {}),
-        (torch.bfloat16, (64, 64), {"dropout": True}),
+        pytest.param(torch.bfloat16, (64, 64), {"dropout": True}, marks=needs_kernels),
     ],
     ids=str,
 )
@@ -71,6 +96,8 @@ def _update(family, stage, section):
         return lambda: [part.cuda() for part in arrive()]
 
     config = MODELS[family]() if family in MODELS else tiny(family)
+    if hasattr(config, "num_experts_per_tok"):  # Rounding would tip a router's choice, in plain bf16 too.
+        config.num_experts_per_tok = getattr(config, "num_local_experts", None) or config.num_experts
     plain, batches = build(config).bfloat16().float(), [batch(2, 37), batch(documents=[9, 30, 4])]
     model, start = copy.deepcopy(plain), weights(plain)
     with mock.patch.object(Ring, "_pass_on", through_host):
@@ -95,7 +122,7 @@ def _update(family, stage, section):
 def test_updates(card, tmp_path, family, stage, section):
     if section.get("activation_offload") == {"device": "nvme"}:
         section = {"activation_offload": {"device": "nvme", "nvme_path": str(tmp_path)}}
-    card.run(_update, family, stage, section)
+    card.run(with_values, _update, family, stage, section)
 
 
 def _with_liger():
@@ -108,6 +135,7 @@ def _with_liger():
     assert_close(since(start, model), expected, 1e-3)
 
 
+@needs_kernels
 def test_liger_kernel(card):
     """Last, because Liger patches transformers for the whole process."""
     pytest.importorskip("liger_kernel")

@@ -4,6 +4,7 @@ transformers' hybrids call them through functions of the same names in each fami
 where one is installed, so they are the kernels of our recurrences.
 """
 
+import contextvars
 import math
 import sys
 import threading
@@ -50,7 +51,10 @@ def intercept_recurrences(mixer: nn.Module, advance: Advance, fused_on_meta: boo
     thread = threading.get_ident()
 
     def routed(reader: _Kernel, kernel: _Kernel, /, *args: Any, **kwargs: Any) -> Any:
-        return reader(advance, kernel, *args, **kwargs) if threading.get_ident() == thread else kernel(*args, **kwargs)
+        if threading.get_ident() != thread:
+            return kernel(*args, **kwargs)
+        # A hub kernel is selected by a context variable of the mixer's forward, and a summary's scan runs after that.
+        return reader(advance, partial(_in_context, contextvars.copy_context(), kernel), *args, **kwargs)
 
     with ExitStack() as stack:
         for file in _files_of(mixer):
@@ -60,6 +64,10 @@ def intercept_recurrences(mixer: nn.Module, advance: Advance, fused_on_meta: boo
                     stack.enter_context(package_kernel_on_meta(kernel))
                 stack.enter_context(patch_attribute(file, name, partial(routed, READERS[name], kernel)))
         yield
+
+
+def _in_context(context: contextvars.Context, kernel: _Kernel, /, *args: Any, **kwargs: Any) -> Any:
+    return context.run(kernel, *args, **kwargs)
 
 
 def _files_of(mixer: nn.Module) -> list[ModuleType]:

@@ -56,7 +56,7 @@ def measure(
 
     try:
         return attempt(fused=True)
-    except Exception:  # Compiled kernels refuse `meta` tensors. The code that they replace takes no less memory.
+    except Exception:  # A fused scan may refuse `meta` tensors, and any fused kernel's backward.
         try:
             return attempt(fused=False)
         except Exception as error:  # Code for one device only can fail on `meta` in any way.

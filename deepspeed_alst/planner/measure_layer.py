@@ -48,6 +48,7 @@ class LayerSample:
         self._is_sharded = sharded_mixers([layer], setting.gathers_mixers)
         inside_mixers = {weight for mixer in self._is_sharded for weight in mixer.parameters()}
         self._tile = Sample([weight for weight in layer.parameters() if weight not in inside_mixers], setting.layouts)
+        self._norms = FusedNorms(_FusedRmsNorm.apply).forwards_in(layer) if setting.capability else {}
         self._attention: list[AttentionShape] = []
         self._mixers: dict[nn.Module, _MixerSample] = {}
         self._saved_by_mlp, self._mixer_comes_late = 0, False
@@ -78,9 +79,8 @@ class LayerSample:
             stack.enter_context(intercept_attention(self._setting.parts.configs, Route(attend)))
             for mixer in self._is_sharded:
                 stack.enter_context(patch_attribute(mixer, "forward", functools.partial(mix, mixer, mixer.forward)))
-            if self._setting.capability:
-                for norm, fused in FusedNorms(_FusedRmsNorm.apply).forwards_in(self._layer).items():
-                    stack.enter_context(patch_attribute(norm, "forward", fused))
+            for norm, fused in self._norms.items():
+                stack.enter_context(patch_attribute(norm, "forward", fused))
             return self._call(args, kwargs)
 
     def _run_mlp(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -1,9 +1,11 @@
 """Models with `meta` tensors for weights, which have shapes but no values."""
 
 import copy
+import functools
 import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 import torch
 import transformers
@@ -15,8 +17,9 @@ from deepspeed_alst.models.lora import Lora
 from deepspeed_alst.models.recorded import unrecorded
 from deepspeed_alst.models.stand_ins import is_plain
 from deepspeed_alst.upstream.deepspeed import whole_shape
+from deepspeed_alst.upstream.patching import patch_attribute
 from deepspeed_alst.upstream.torch import copy_hooks, state_restored, with_buffers, with_hooks, with_weights
-from deepspeed_alst.upstream.transformers import is_own_hook, without_fused_forwards
+from deepspeed_alst.upstream.transformers import bound_forwards, is_own_hook
 
 
 def build_on_meta(config: PreTrainedConfig, dtype: torch.dtype, lora: Lora | None = None) -> nn.Module:
@@ -46,9 +49,18 @@ def on_meta(model: nn.Module, keeps_fused_forwards: bool) -> Iterator[None]:
             own = module.named_parameters(recurse=False, remove_duplicate=False)
             stack.enter_context(with_weights(module, {name: stand_ins[weight] for name, weight in own}))
             stack.enter_context(with_buffers(module, lambda buffer: buffer.to("meta")))
-            if not keeps_fused_forwards:
-                stack.enter_context(without_fused_forwards(module))
+            for owner in bound_forwards(module):
+                forward = functools.partial(_fused_or_own, owner, owner.forward if keeps_fused_forwards else None)
+                stack.enter_context(patch_attribute(owner, "forward", forward))
         yield
+
+
+def _fused_or_own(module: nn.Module, fused: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
+    """Compiled kernels refuse `meta` tensors. The class's own code, which they replace, takes no less memory."""
+    if fused is not None:
+        with suppress(Exception):
+            return fused(*args, **kwargs)
+    return type(module).forward(module, *args, **kwargs)
 
 
 @contextmanager

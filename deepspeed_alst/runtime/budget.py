@@ -59,7 +59,9 @@ class Budget:
 
     def without_backward(self) -> Plan:
         """Nothing is kept, so only the tiles matter: those of the last plan."""
-        return replace(Plan.configured(self._mpu.settings, len(self._plan.layers)), tiling=self._plan.tiling)
+        # The Trainer changes `tiled_loss` for a prediction step.
+        plan = Plan.configured(self._mpu.settings, len(self._plan.layers))
+        return replace(plan, tiling=self._plan.tiling._replace(layer=plan.tiling.layer, loss=plan.tiling.loss))
 
     def request(self, inputs: ShardedInputs | None, draws_random: bool = False) -> Sequence[int]:
         """Returns this rank's numbers for `plan`, or without `inputs` as many zeros."""

@@ -18,6 +18,7 @@ from deepspeed_alst.models.lora import Lora
 from deepspeed_alst.models.parts import language_model
 from deepspeed_alst.models.tower import Tower
 from deepspeed_alst.upstream.deepspeed import whole_shape
+from deepspeed_alst.upstream.patching import raised_inside
 
 _POSITION_TABLE = re.compile(r"wpe|positions?_emb|embed_positions|pos_encoding")
 
@@ -40,19 +41,32 @@ def load_model(
             dtype=dtype,
             attn_implementation=args.attn_implementation,
             trust_remote_code=args.trust_remote_code,
-        )
-    except ImportError as error:
-        cure = "Install what is missing" + ", or leave out --attn-implementation" * bool(args.attn_implementation)
-        raise ValueError(f"--model {args.model} did not load: {str(error).rstrip('. ')}. {cure}.") from None
-    except RuntimeError as error:
-        if "ignore_mismatched_sizes" not in str(error):
-            raise
-        raise ValueError(
-            f"The weights of --model {args.model} have other shapes than its config gives them, as listed above. "
-            "Change no size with --config-overrides or in config.json."
-        ) from None
+        ).train()
+    except Exception as error:
+        if message := _why_not_loaded(error, args):
+            raise ValueError(message) from None
+        raise
     del partitioning
     return (lora.applied_to(model) if lora else model).train()
+
+
+def _why_not_loaded(error: Exception, args: argparse.Namespace) -> str | None:
+    """Returns the cause and the cure of the failures that a user can mend."""
+    cause = str(error).rstrip(". ")
+    if raised_inside(error, "kernels") and not args.attn_implementation:
+        return (
+            f"On a GPU, transformers fetches kernels for --model from the hub, and that failed: {cause}. Give the "
+            "nodes access to the hub, or set USE_HUB_KERNELS=0 to train without those kernels."
+        )
+    if isinstance(error, ImportError):
+        other_cure = ", or leave out --attn-implementation" if args.attn_implementation else ""
+        return f"--model {args.model} did not load: {cause}. Install what is missing{other_cure}."
+    if isinstance(error, RuntimeError) and "ignore_mismatched_sizes" in cause:
+        return (
+            f"The weights of --model {args.model} have other shapes than its config gives them, as listed above. "
+            "Change no size with --config-overrides or in config.json."
+        )
+    return None
 
 
 def set_up_tower(model: nn.Module, reads: bool, trains: bool, frozen: bool, config: dict[str, Any]) -> None:

@@ -36,6 +36,7 @@ from deepspeed_alst.train.report import METRICS
 from deepspeed_alst.train.run_state import RunState, dtype_name, fixed_by_config
 from deepspeed_alst.train.stalls import StallWatch
 from deepspeed_alst.train.verdict import plan_verdict
+from deepspeed_alst.upstream.patching import raised_inside
 
 _FIXED_FLAGS = ("max_length", "seed", "lora_rank", "lora_alpha", "lora_targets", "config_overrides", "freeze_tower")
 _WEIGHTS = "the checksum of the weights of --model"
@@ -132,6 +133,12 @@ def _start_engine(model: Any, config: dict[str, Any], groups: list[Any]) -> Any:
     try:
         return initialize(model=model, config=config, model_parameters=groups, lr_scheduler=torch_schedule(config))[0]
     except Exception as error:
+        if raised_inside(error, "deepspeed.ops.op_builder"):
+            raise ValueError(
+                "DeepSpeed could not compile its own Adam, which needs a C++ compiler and the CUDA toolkit that torch "
+                'was built with. Install those, or take torch\'s Adam: add "torch_adam": true to optimizer.params, and '
+                f'with offload_optimizer also "zero_force_ds_cpu_optimizer": false. The build said: {error}'
+            ) from None
         # DeepSpeed checks its config by assertions, and by calling the optimizer and the schedule with their params.
         raiser = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1].f_globals["__name__"]
         is_refusal = isinstance(error, AssertionError | TypeError | ZeRORuntimeException | DeepSpeedConfigError)

@@ -1,5 +1,6 @@
 """Changing an attribute of one object for a while. A target that is missing or never reached is an error."""
 
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -22,6 +23,12 @@ def require(owner: Any, name: str) -> Any:
         return getattr(owner, name)
     except AttributeError:
         raise UpstreamError(f"{_label(owner)} has no attribute {name}.") from None
+
+
+def raised_inside(error: Exception, package: str) -> bool:
+    """Tells whether the error arose in or passed through a package, for failures that have no type of their own."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(f"{name}.".startswith(f"{package}.") for name in modules)
 
 
 def patch_attribute(owner: Any, name: str, value: Any) -> AbstractContextManager[None]:

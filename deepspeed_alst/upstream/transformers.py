@@ -61,16 +61,10 @@ def is_own_hook(hook: Any) -> bool:
     return (getattr(hook, "__module__", None) or "").startswith("transformers.")
 
 
-@contextmanager
-def without_fused_forwards(module: torch.nn.Module) -> Iterator[None]:
-    """Inside the block the module runs its class's code, where `use_kernels` or Liger-Kernel has bound other code."""
-    owners = [vars(part) for part in (module, *vars(module).get("_kernel_funcs", {}).values())]
-    removed = [(owner, owner.pop("forward")) for owner in owners if isinstance(owner.get("forward"), MethodType)]
-    try:
-        yield
-    finally:
-        for owner, forward in removed:
-            owner["forward"] = forward
+def bound_forwards(module: torch.nn.Module) -> list[torch.nn.Module]:
+    """Returns the module and those of its functions' holders whose forward `use_kernels` or Liger-Kernel has rebound."""
+    owners = [module, *vars(module).get("_kernel_funcs", {}).values()]
+    return [owner for owner in owners if isinstance(vars(owner).get("forward"), MethodType)]
 
 
 @contextmanager

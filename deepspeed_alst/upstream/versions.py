@@ -5,7 +5,7 @@ import warnings
 
 from packaging.version import Version
 
-TESTED = {"torch": "2.13", "deepspeed": "0.20", "transformers": "5.27", "accelerate": "1.16", "trl": "1.20"}
+TESTED = {"torch": "2.16", "deepspeed": "0.20", "transformers": "5.27", "accelerate": "1.16", "trl": "1.20"}
 
 
 def warn_of_newer_versions() -> None:

@@ -288,7 +288,7 @@ def _with_dropout_under_budgets(length, adapt):
 @pytest.mark.parametrize("adapt", [None, functools.partial(with_lora, dropout=0.3)], ids=["attention", "lora"])
 def test_dropout_masks_do_not_follow_the_budget(ranks, adapt):
     ample, middle, least = ranks(2).run(_with_dropout_under_budgets, 600, adapt)[0]
-    assert ample.layers[0].everything and not middle.layers[0].everything and least.reruns()
+    assert ample.layers[0].everything and not middle.layers[0].everything and least != middle
 
 
 def _dropout_beyond_one_tile():

@@ -32,7 +32,7 @@ def test_runs_are_not_overwritten_or_mixed(ranks, tmp_path):
     pool, state = ranks(2), tmp_path / "run/checkpoints/step-2/run_state.json"
     pool.run(run, flags(tmp_path, "run", "--save-every=2", steps=2))
     before, saved = metrics(tmp_path / "run"), json.loads(state.read_text())
-    assert saved["version"] == saved["first_version"] == 3
+    assert saved["version"] == saved["first_version"] == 4
     fails_everywhere(pool, "already holds a run", run, flags(tmp_path, "run"))
     fails_everywhere(pool, "--seed was 0 and is now 1", run, flags(tmp_path, "run", "--resume", "--seed=1"))
     fails_everywhere(pool, "already at step 2", run, flags(tmp_path, "run", "--resume", steps=1))

@@ -140,7 +140,7 @@ def test_a_table_of_positions_limits_documents(family, is_refused):
 def _output_before_loading(argv, memory):
     with (
         mock.patch("deepspeed_alst.train.setup.load_model", side_effect=InterruptedError),
-        mock.patch("psutil.virtual_memory", lambda: types.SimpleNamespace(total=memory)),
+        mock.patch("psutil.virtual_memory", lambda: types.SimpleNamespace(available=memory)),
         contextlib.redirect_stdout(io.StringIO()) as output,
         pytest.raises(InterruptedError),
     ):

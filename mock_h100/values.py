@@ -1,0 +1,180 @@
+"""Giving tensors on the mock their values: each operator runs its CUDA host code, and is then computed on the CPU."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
+
+from mock_h100.card import card
+from mock_h100.fused_operators import ON_CPU
+
+SMALL = 1 << 21  # entries; enough for the trials of kernels, the checks of a model and all scalars
+_HUGE_ON_HOST = 1 << 24
+# These write no values, or the mock's copies write them.
+_LEFT_ALONE = ("empty", "record_stream", "_local_scalar_dense", "is_pinned", "set_", "resize", "_unsafe_view")
+_LEFT_ALONE += ("is_same_size", "detach", "lift_fresh", "pin_memory")
+# Their host code reads what a kernel wrote, or calls a library that is not mocked.
+_ONLY_ON_CPU = ("nonzero", "unique", "masked_select", "bincount", "linalg", "triangular", "convolution", "histc")
+_ONLY_ON_CPU += ("embedding_dense_backward", "repeat_interleave", "equal", "multinomial", "_grouped_mm")
+
+
+class Values(TorchDispatchMode):
+    """Computes the operators whose tensors have at most `limit` entries.
+
+    Small results of the other operators are zero, so that what the host reads back is finite and alike in every run.
+    With a limit, huge tensors in host memory are not written either, as an offloaded optimizer would fill the machine.
+    """
+
+    def __init__(self, limit: float = math.inf) -> None:
+        super().__init__()
+        self._limit = limit
+        card().copy_limit = int(min(8 * limit, 2**40))
+        Tensor.__repr__ = _described  # type: ignore[method-assign,assignment]
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, operator.name()
+        if _writes_no_values(operator):
+            return operator(*args, **kwargs)
+        leaves = _leaves((*args, *kwargs.values()))
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        devices = {leaf.type for leaf in leaves if isinstance(leaf, torch.device)}
+        devices.update(tensor.device.type for tensor in tensors)
+        if "meta" in devices:
+            return operator(*args, **kwargs)
+        if self._limit < math.inf and (result := _unwritten_on_host(operator, args, kwargs, devices)) is not None:
+            return result
+        if "cuda" not in devices:
+            return operator(*args, **kwargs)
+
+        is_small = all(map(self._is_small, tensors))
+        indexes_by_mask = "index" in name and any(each.dtype == torch.bool and each.is_cuda for each in tensors[1:])
+        if is_small and (indexes_by_mask or any(part in name for part in _ONLY_ON_CPU)):
+            result = _on_cpu(operator, args, kwargs)
+            if operator._schema.is_mutable:
+                return args[0]
+            return tree_map(lambda leaf: leaf.contiguous().cuda() if isinstance(leaf, Tensor) else leaf, result)
+        if not is_small and "convolution" in name:
+            return self._zeroed(_shaped_like_result(operator, args, kwargs, "cuda"))
+        if operator._schema.is_mutable:
+            return self._in_place(operator, args, kwargs, is_small)
+
+        result = operator(*args, **kwargs)
+        outputs = [leaf for leaf in _leaves([result]) if isinstance(leaf, Tensor)]
+        if not (is_small and all(map(self._is_small, outputs))):
+            return self._zeroed(result)
+        for output, value in zip(_leaves([result]), _leaves([_on_cpu(operator, args, kwargs)]), strict=False):
+            if isinstance(output, Tensor) and value is not None and output.numel():
+                _as_cpu(output).copy_(value)
+        return result
+
+    def _in_place(self, operator: Any, args: Any, kwargs: Any, is_small: bool) -> Any:
+        if not is_small:
+            return operator(*args, **kwargs)
+        # The host code may copy or clear the tensors that it writes, and the CPU must start from what they held.
+        written = _written_by(operator, args, kwargs)
+        before = [_as_cpu(tensor).clone() for tensor in written]
+        result = operator(*args, **kwargs)
+        for tensor, old in zip(written, before, strict=True):
+            if tensor.shape == old.shape:
+                _as_cpu(tensor).copy_(old)
+        _on_cpu(operator, args, kwargs)
+        return result
+
+    def _is_small(self, tensor: Tensor) -> bool:
+        """A slice of a large tensor is not small, as nothing has written its values."""
+        return tensor.untyped_storage().nbytes() <= self._limit * tensor.itemsize or not tensor.numel()
+
+    def _zeroed(self, result: Any) -> Any:
+        for leaf in _leaves([result]):
+            if isinstance(leaf, Tensor) and self._is_small(leaf):
+                _as_cpu(leaf).zero_()
+        return result
+
+
+def _described(tensor: Tensor, real_repr: Any = Tensor.__repr__, **options: Any) -> str:
+    """DeepSpeed formats weights for log lines that it never prints, and torch turns this mode off to format them."""
+    return f"tensor of shape {list(tensor.shape)}" if tensor.is_cuda else real_repr(tensor, **options)
+
+
+@functools.cache
+def _writes_no_values(operator: Any) -> bool:
+    is_view = operator.is_view or torch.Tag.inplace_view in operator.tags
+    return operator.namespace != "aten" or is_view or any(part in operator.name() for part in _LEFT_ALONE)
+
+
+def _leaves(values: Any) -> list[Any]:
+    """Flattens lists and tuples, several times as fast as torch's `tree_leaves`."""
+    found = []
+    for value in values:
+        if isinstance(value, list | tuple):
+            found += _leaves(value)
+        else:
+            found.append(value)
+    return found
+
+
+def _as_cpu(value: Any) -> Any:
+    """Returns a CPU tensor in a CUDA tensor's own memory, which on the mock is the host's."""
+    if isinstance(value, torch.device) and value.type == "cuda":
+        return torch.device("cpu")
+    if not (isinstance(value, Tensor) and value.is_cuda):
+        return value
+    storage = value.untyped_storage()
+    if not storage.nbytes():
+        return torch.empty(value.shape, dtype=value.dtype, device="cpu")
+    same = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), torch.device("cpu"), storage.nbytes())
+    empty = torch.empty(0, dtype=value.dtype, device="cpu")
+    return empty.set_(same, value.storage_offset(), value.shape, value.stride())
+
+
+def _on_cpu(operator: Any, args: Any, kwargs: Any) -> Any:
+    args, kwargs = tree_map(_as_cpu, (args, kwargs))
+    kwargs = {name: value for name, value in kwargs.items() if not isinstance(value, torch.Generator)}
+    return ON_CPU.get(operator.overloadpacket, operator)(*args, **kwargs)
+
+
+def _written_by(operator: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    given = dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False)) | kwargs
+    names = [each.name for each in operator._schema.arguments if each.alias_info and each.alias_info.is_write]
+    return [leaf for leaf in _leaves([given.get(name) for name in names]) if isinstance(leaf, Tensor)]
+
+
+def _unwritten_on_host(operator: Any, args: Any, kwargs: Any, devices: set[str]) -> Any:
+    """Returns uninitialized results for an operator on huge floating-point tensors in host memory, or else None."""
+    tensors = [leaf for leaf in _leaves((*args, *kwargs.values())) if isinstance(leaf, Tensor)]
+    if not any(map(_is_huge_on_host, tensors)) and (tensors or "cuda" in devices):
+        return None
+    if operator._schema.is_mutable:
+        return args[0]
+    device = kwargs.get("device") or "cpu"
+    result = _shaped_like_result(operator, args, kwargs, device)
+    if not isinstance(result, Tensor) or not (tensors or _is_huge_on_host(result)):
+        return None
+    return result.zero_() if result.numel() <= SMALL else result
+
+
+def _is_huge_on_host(tensor: Tensor) -> bool:
+    entries = tensor.untyped_storage().nbytes() // tensor.itemsize
+    return tensor.is_cpu and tensor.is_floating_point() and entries >= _HUGE_ON_HOST
+
+
+def _shaped_like_result(operator: Any, args: Any, kwargs: Any, device: Any) -> Any:
+    def to_meta(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype, device="meta")
+        return leaf
+
+    def from_meta(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype, device=device, pin_memory=pinned)
+        return leaf
+
+    pinned, options = bool(kwargs.get("pin_memory")), tree_map(to_meta, kwargs)
+    options.pop("pin_memory", None)
+    if any(argument.name == "device" for argument in operator._schema.arguments):
+        options["device"] = torch.device("meta")
+    return tree_map(from_meta, operator(*tree_map(to_meta, args), **options))

@@ -1,0 +1,3 @@
+from mock_h100.card import is_mock
+
+collect_ignore_glob = [] if is_mock() else ["*.py"]

@@ -1,0 +1,75 @@
+"""The real Triton kernels of flash-linear-attention, mamba-ssm and Liger-Kernel, in Triton's interpreter.
+
+Two ranks train a tiny model on them in fp32, and its updates are compared with plain transformers on the CPU.
+"""
+
+import contextlib
+import copy
+import sys
+from unittest import mock
+
+import pytest
+from triton.runtime.interpreter import InterpretedFunction
+
+from deepspeed_alst.recurrence import tuning
+from deepspeed_alst.verifier.ranks import Ranks
+from mock_h100.packages import import_mamba_without_its_extension
+from mock_h100.triton_tuning import take_first_configs
+from mock_h100.values import Values
+from tests.harness import assert_close, batch, build, ds_config, oracle, since, start_engine, tiny, train, weights
+
+MODELS = {
+    "delta rule": lambda: tiny("qwen3_next", layer_types=["linear_attention", "full_attention"]),
+    "Mamba-2": lambda: tiny("mamba2", 1, n_groups=1, chunk_size=16, state_size=16),
+    "Liger": tiny,
+}
+
+
+class Counter(int):
+    """A loop counter of the interpreter's. Compiled code converts these with `.to`, which Python's own lack."""
+
+    def to(self, dtype):
+        return self
+
+
+def _keeping_its_type(name):
+    def operation(self, other):
+        result = getattr(int, name)(self, other)
+        return result if result is NotImplemented else Counter(result)
+
+    return operation
+
+
+for _name in ("__add__", "__radd__", "__sub__", "__rsub__", "__mul__", "__rmul__", "__floordiv__", "__mod__"):
+    setattr(Counter, _name, _keeping_its_type(_name))
+
+
+def _updates(name):
+    import_mamba_without_its_extension()
+    plain, rows = build(MODELS[name]()), batch(documents=[3, 26, 11])
+    take_first_configs()
+    for module_name, module in sys.modules.items():
+        if module_name.startswith("fla.ops."):
+            module.range = lambda *bounds: [Counter(index) for index in range(*bounds)]
+    model, start = copy.deepcopy(plain), weights(plain)
+    expected = oracle(plain, [[rows]])[0]
+    if name == "Liger":
+        from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+        apply_liger_kernel_to_llama(model=model)
+    spy = mock.patch.object(InterpretedFunction, "run", autospec=True, side_effect=InterpretedFunction.run)
+    with Values(), mock.patch.object(tuning, "_call_every_form"), spy as launch:
+        train(start_engine(model, ds_config(2, 2, tiled_mlp=12, tiled_loss=64)), [rows])
+        assert_close(since(start, model), expected, 1e-3)
+    return {call.args[0].fn.__name__ for call in launch.call_args_list}
+
+
+@pytest.mark.parametrize(
+    ("name", "kernel"),
+    [("delta rule", "chunk_gated_delta_rule_bwd"), ("Mamba-2", "_state_passing_bwd"), ("Liger", "_swiglu_backward")],
+)
+def test_updates_on_the_real_kernels(monkeypatch, name, kernel):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    with contextlib.closing(Ranks(2, cuda=True)) as ranks:
+        launched = ranks.run(_updates, name, timeout=500)[0]
+    assert any(each.startswith(kernel) for each in launched), launched

@@ -1,0 +1,123 @@
+"""Kernels that are compiled at run time: our calls pass their checks and their compilers."""
+
+import sys
+from unittest import mock
+
+import kernels
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from transformers import AutoConfig
+
+from benchmarks.real_models import real_config
+from deepspeed_alst.kernels.base import Block, SoftmaxOptions, empty_token_major
+from deepspeed_alst.kernels.flash_4 import Flash4Kernel
+from deepspeed_alst.kernels.flex import FlexKernel
+from mock_h100.card import card
+from mock_h100.packages import show_flash_attention_4
+from mock_h100.triton_tuning import take_first_configs
+from tests.cuda.jobs import K, assert_predicted, on_card, row, run_as_first_rank, train, with_sections
+
+LONG, RAGGED = (
+    Block(slice(0, 512), slice(0, 512), True, None),
+    Block(slice(0, 300), slice(0, 300), True, 99, (0, 7, 300)),
+)
+
+
+def call_both_ways(kernel, block, softcap=None):
+    like = torch.empty(0, dtype=torch.bfloat16, device="cuda")
+    q, k, v = (
+        empty_token_major(like, heads, tokens, 128)
+        for heads, tokens in zip((4, 2, 2), (*block.shape, block.shape[1]), strict=True)
+    )
+    softmax = SoftmaxOptions(0.1, softcap)
+    out, lse = kernel.forward(q, k, v, block, softmax)
+    grads = kernel.backward(out, q, k, v, out, lse, block, softmax)
+    assert [each.shape for each in (out, lse, *grads)] == [q.shape, q.shape[:2], q.shape, k.shape, v.shape]
+
+
+def _flex():
+    kernel = FlexKernel()
+    kernel.load()
+    for block in (LONG, RAGGED):
+        call_both_ways(kernel, block, softcap=30.0)
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"], card().refused_launches
+
+
+def test_flex_compiles_and_launches():
+    graphs, refused = run_as_first_rank(_flex, ranks=1)
+    assert 1 <= graphs <= 2 and not refused
+
+
+def _flash_attention_4():
+    """Its launcher has a CUDA runtime of its own, which the mock cannot replace. On fake tensors it only compiles."""
+    show_flash_attention_4()
+    kernel = Flash4Kernel()
+    kernel.load()
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        call_both_ways(kernel, LONG)
+        call_both_ways(kernel, RAGGED, softcap=30.0)
+    return kernel.name
+
+
+def test_the_real_flash_attention_4_takes_our_arguments():
+    assert run_as_first_rank(_flash_attention_4, ranks=1) == "flash_attention_4"
+
+
+class LocalRepository:
+    """Stands for a repository of the hub, which cannot be reached from the tests."""
+
+    def __init__(self, forward):
+        self._layer = type("Layer", (torch.nn.Module,), {"forward": forward})
+
+    def load(self):
+        return self._layer
+
+
+def _with_hub_kernels():
+    """As by default on a GPU: Triton kernels for the norms and the scan, and a compiled one for the activation."""
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+    from liger_kernel.ops import LigerRMSNormFunction
+
+    def norm(self, hidden):
+        return LigerRMSNormFunction.apply(hidden, self.weight, self.eps, 1.0, "gemma", False, None)
+
+    def activation(self, input):
+        if not input.is_cuda:
+            raise NotImplementedError("This kernel has no Meta back end.")
+        return torch.nn.functional.silu(input)
+
+    def scan(self, query, key, value, g, beta, **options):
+        names = "initial_state", "output_final_state", "use_qk_l2norm_in_kernel"
+        return chunk_gated_delta_rule(query, key, value, g, beta, **{name: options[name] for name in names})
+
+    tuned = take_first_configs()
+    # transformers now finds no package, so any scan that misses the hub kernel runs its reference code.
+    with mock.patch.dict(sys.modules, fla=None):
+        model = on_card(real_config("Qwen3.5-9B", num_hidden_layers=8))
+    forwards = {"RMSNormZeroCentered": norm, "SiLU": activation, "chunk_gated_delta_rule": scan}
+    mapping = {name: {"cuda": LocalRepository(forward)} for name, forward in forwards.items()}
+    with kernels.use_kernel_mapping(mapping, inherit_mapping=False):
+        kernels.kernelize(model, mode=kernels.Mode.TRAINING)
+    section = {"activation_memory": "18GB", "activation_offload": {"device": "auto"}}
+    with mock.patch("torch.linalg.solve_triangular", side_effect=AssertionError("The reference scan ran.")):
+        record = train(model, with_sections(sequence_parallel=section), [row(256 * K)] * 2)[-1]
+    return record, tuned
+
+
+def test_a_model_with_hub_kernels_keeps_its_plan_and_its_offload():
+    record, tuned = run_as_first_rank(_with_hub_kernels)
+    assert record.predicted.host and tuned and all(length >= 4096 for length in tuned.values() if length)
+    assert_predicted(record)
+
+
+def _mamba_2():
+    model = on_card(AutoConfig.for_model("mamba2", num_hidden_layers=2))
+    tuned = take_first_configs()
+    config = with_sections(sequence_parallel={"activation_checkpointing": True})
+    return train(model, config, [row(256 * K, [20, 256 * K - 20])] * 2)[-1], tuned
+
+
+def test_mamba_2_is_measured_on_its_fused_scan_and_tuned_at_length():
+    record, tuned = run_as_first_rank(_mamba_2)
+    assert len(tuned) > 5 and all(length >= 4096 for length in tuned.values() if length)
+    assert_predicted(record, slack=0.2)

@@ -12,6 +12,7 @@ from attention import attention, balance
 from budgets import budgets
 from hybrid import hybrid
 from launch import peak_bytes, timed_steps
+from planning import plan_command, planning
 from plot import draw
 from post_training import post_training
 from tokenizing import tokenizing
@@ -83,7 +84,7 @@ def race(base, more, rounds):
         print(f"| {name} | {' | '.join(cells)} | {results[name][0]['tiles'] or ''} |", flush=True)
     if "ours" in times and "one_rank_of" in base and (card := card_named(torch.cuda.get_device_name())):
         estimator, config = estimator_for(base)
-        modelled = card.seconds(estimator.counts(config, base["length"]), 8)
+        modelled = card.seconds(estimator.step(config, base["length"]).counts, 8)
         print(f"\nThe planner gives ours {sum(modelled.values()) - modelled['exchange']:.2f} s without the exchange.")
     return times
 
@@ -131,7 +132,7 @@ def planner(args):
     errors = []
     for case in cases:
         (length,), (estimator, config) = case["lengths"], estimator_for(case)
-        parts = estimator.memory(config, length)["device"]
+        parts = estimator.step(config, length).memory["device"]
         predicted = parts["checkpoints"] + parts["activations"]
         (measured,) = peak_bytes("planner", {**case, "kind": "ours"}) or [torch.nan]
         errors.append(predicted / measured - 1)
@@ -160,6 +161,8 @@ def main():
             one_card,
             memory,
             planner,
+            planning,
+            plan_command,
             attention,
             balance,
             tokenizing,

@@ -34,7 +34,7 @@ def within(budget, **section):
     }
     while True:
         section |= {"activation_memory": int(budget)}
-        if estimator.fits({**config, "sequence_parallel": {"size": size, **section}}, BASE["length"]):
+        if estimator.step({**config, "sequence_parallel": {"size": size, **section}}, BASE["length"]).fits:
             return {**BASE, "section": section}
         budget *= 1.01
 

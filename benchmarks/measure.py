@@ -132,8 +132,7 @@ def seconds(case, contender):
 
 
 def peaks(case, contender):
-    has_budget = "activation_memory" in case.get("section", {})  # Its dry runs for this length are made once.
-    contender.step(make_batch(case, case["lengths"][0] if has_budget else 2048))
+    contender.step(make_batch(case, 2048))
     report({"peaks": [with_peak(contender, make_batch(case, length))[1] for length in case["lengths"]]})
 
 

@@ -13,10 +13,10 @@ from mock_h100.card import card
 from mock_h100.fused_operators import ON_CPU
 
 SMALL = 1 << 21  # entries; enough for the trials of kernels, the checks of a model and all scalars
-_HUGE_ON_HOST = 1 << 24
+_HUGE_ON_HOST = 1 << 22
 # These write no values, or the mock's copies write them.
 _LEFT_ALONE = ("empty", "record_stream", "_local_scalar_dense", "is_pinned", "set_", "resize", "_unsafe_view")
-_LEFT_ALONE += ("is_same_size", "detach", "lift_fresh", "pin_memory")
+_LEFT_ALONE += ("is_same_size", "detach", "lift_fresh")
 # Their host code reads what a kernel wrote, or calls a library that is not mocked.
 _ONLY_ON_CPU = ("nonzero", "unique", "masked_select", "bincount", "linalg", "triangular", "convolution", "histc")
 _ONLY_ON_CPU += ("embedding_dense_backward", "repeat_interleave", "equal", "multinomial", "_grouped_mm")
@@ -37,6 +37,8 @@ class Values(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, operator.name()
+        if "empty" in name and self._limit < math.inf:  # A Triton kernel may be all that writes it.
+            return self._zeroed(operator(*args, **kwargs))
         if _writes_no_values(operator):
             return operator(*args, **kwargs)
         leaves = _leaves((*args, *kwargs.values()))
@@ -90,7 +92,7 @@ class Values(TorchDispatchMode):
 
     def _zeroed(self, result: Any) -> Any:
         for leaf in _leaves([result]):
-            if isinstance(leaf, Tensor) and self._is_small(leaf):
+            if isinstance(leaf, Tensor) and leaf.is_cuda and self._is_small(leaf):
                 _as_cpu(leaf).zero_()
         return result
 
@@ -146,20 +148,24 @@ def _written_by(operator: Any, args: Any, kwargs: Any) -> list[Tensor]:
 def _unwritten_on_host(operator: Any, args: Any, kwargs: Any, devices: set[str]) -> Any:
     """Returns uninitialized results for an operator on huge floating-point tensors in host memory, or else None."""
     tensors = [leaf for leaf in _leaves((*args, *kwargs.values())) if isinstance(leaf, Tensor)]
-    if not any(map(_is_huge_on_host, tensors)) and (tensors or "cuda" in devices):
+    is_copy = "copy" in operator.name() and "cpu" in devices
+    is_huge_on_host = any(_is_huge(tensor) and (tensor.is_cpu or is_copy) for tensor in tensors)
+    if not is_huge_on_host and (tensors or "cuda" in devices):
         return None
+    if "pin_memory" in operator.name():
+        return torch.empty_like(args[0], pin_memory=True)
     if operator._schema.is_mutable:
         return args[0]
     device = kwargs.get("device") or "cpu"
     result = _shaped_like_result(operator, args, kwargs, device)
-    if not isinstance(result, Tensor) or not (tensors or _is_huge_on_host(result)):
+    if not isinstance(result, Tensor) or not (tensors or _is_huge(result)):
         return None
     return result.zero_() if result.numel() <= SMALL else result
 
 
-def _is_huge_on_host(tensor: Tensor) -> bool:
+def _is_huge(tensor: Tensor) -> bool:
     entries = tensor.untyped_storage().nbytes() // tensor.itemsize
-    return tensor.is_cpu and tensor.is_floating_point() and entries >= _HUGE_ON_HOST
+    return tensor.is_floating_point() and entries >= _HUGE_ON_HOST
 
 
 def _shaped_like_result(operator: Any, args: Any, kwargs: Any, device: Any) -> Any:

@@ -19,7 +19,19 @@ from deepspeed_alst.verifier.ranks import Ranks
 from mock_h100.card import is_mock
 from mock_h100.packages import hide
 from mock_h100.values import Values
-from tests.harness import assert_close, batch, build, ds_config, oracle, since, start_engine, tiny, train, weights
+from tests.harness import (
+    assert_close,
+    batch,
+    build,
+    ds_config,
+    fails_everywhere,
+    oracle,
+    since,
+    start_engine,
+    tiny,
+    train,
+    weights,
+)
 from tests.kernels.test_kernels import MASKS, NAMES, WITH_SOFTCAP, check_attention
 from tests.models.test_hybrids import MODELS
 
@@ -101,7 +113,8 @@ def _update(family, stage, section):
     plain, batches = build(config).bfloat16().float(), [batch(2, 37), batch(documents=[9, 30, 4])]
     model, start = copy.deepcopy(plain), weights(plain)
     with mock.patch.object(Ring, "_pass_on", through_host):
-        train(start_engine(model, ds_config(2, stage, 2, top={"bf16": {"enabled": True}}, **section)), batches)
+        config = ds_config(2, stage, 2, {"reduce_scatter": stage < 3}, {"bf16": {"enabled": True}}, **section)
+        train(start_engine(model, config), batches)
     assert_close(since(start, model), oracle(plain, [batches])[0], 0.08)
 
 
@@ -123,6 +136,14 @@ def test_updates(card, tmp_path, family, stage, section):
     if section.get("activation_offload") == {"device": "nvme"}:
         section = {"activation_offload": {"device": "nvme", "nvme_path": str(tmp_path)}}
     card.run(with_values, _update, family, stage, section)
+
+
+def _with_reduce_scatter():
+    start_engine(build(tiny()), ds_config(2, 3))
+
+
+def test_zero_3_s_reduce_scatter_is_refused_over_gloo(card):
+    fails_everywhere(card, "reduce_scatter to false", with_values, _with_reduce_scatter)
 
 
 def _with_liger():

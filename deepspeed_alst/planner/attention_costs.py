@@ -82,7 +82,8 @@ class AttentionCosts:
         )
 
         blocks = max(math.ceil(pairs / max(self._rows, 1) ** 2), self._tokens // max(self._rows, 1))
-        counts.launches = blocks * _LAUNCHES_PER_BLOCK + _LAUNCHES_PER_EXCHANGE
+        groups = len(self._split.groups_of(0, self._tokens, None, self._on_gpu))
+        counts.launches = groups * blocks * _LAUNCHES_PER_BLOCK + _LAUNCHES_PER_EXCHANGE
         # Each tensor is packed and unpacked, and each block's result is added to its row's.
         counts.bytes_moved = 4 * exchanged + blocks * self._rows * self._heads * self._value_dim * 3 * _FP32
         if self._ulysses > 1:

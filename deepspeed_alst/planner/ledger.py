@@ -45,7 +45,7 @@ class Counts:
     def add(self, other: "Counts", times: float = 1) -> "Counts":
         """Adds `times * other` in place."""
         for mine, theirs in ((self.flops, other.flops), (self.pairs, other.pairs), (self.sent, other.sent)):
-            for key, count in theirs.items():  # type: ignore[attr-defined]
+            for key, count in theirs.items():
                 mine[key] += times * count  # type: ignore[index]
         self.bytes_moved += times * other.bytes_moved
         self.launches += times * other.launches

@@ -5,6 +5,7 @@ import functools
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from types import MethodType
 from typing import Any
 
 import torch
@@ -50,12 +51,13 @@ def on_meta(model: nn.Module, keeps_fused_forwards: bool) -> Iterator[None]:
             stack.enter_context(with_weights(module, {name: stand_ins[weight] for name, weight in own}))
             stack.enter_context(with_buffers(module, lambda buffer: buffer.to("meta")))
             for owner in bound_forwards(module):
-                forward = functools.partial(_fused_or_own, owner, owner.forward if keeps_fused_forwards else None)
-                stack.enter_context(patch_attribute(owner, "forward", forward))
+                forward = functools.partial(_fused_or_own, owner.forward if keeps_fused_forwards else None)
+                # The `kernels` package expects a bound method.
+                stack.enter_context(patch_attribute(owner, "forward", MethodType(forward, owner)))
         yield
 
 
-def _fused_or_own(module: nn.Module, fused: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
+def _fused_or_own(fused: Callable[..., Any] | None, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Compiled kernels refuse `meta` tensors. The class's own code, which they replace, takes no less memory."""
     if fused is not None:
         with suppress(Exception):

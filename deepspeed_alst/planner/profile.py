@@ -1,9 +1,9 @@
 """What was measured of a model, as functions of the number of tokens. It is plain data that ranks can exchange."""
 
 import enum
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from deepspeed_alst.attention.sharded import MaskSpec
 from deepspeed_alst.kernels.base import Problem
@@ -33,7 +33,7 @@ class Peak(NamedTuple):
     lines: tuple[Line, ...]
 
     @classmethod
-    def through(cls, short: Mapping[Hashable, float], long: Mapping[Hashable, float]) -> "Peak":
+    def through(cls, short: Mapping[Any, float], long: Mapping[Any, float]) -> "Peak":
         """Takes the live bytes at each moment of the two runs."""
         lines = [Line.through(short[moment], long[moment]) for moment in long if moment in short] or [Line()]
         highest = {max(lines, key=lambda line: line(2**power)) for power in range(24)}

@@ -45,6 +45,7 @@ def prepare(model: nn.Module, config: ConfigSource) -> Mpu:
         kernels = choose_kernels(settings.attention_backend, attention_name(inner.config.get_text_config()))
         kernels.check_named(local_device())
         _check_adapters(model, settings)
+        _check_backend(config)
         _check_offload_folder(settings.activation_offload.nvme_path)
     _check_same_everywhere(settings, config)
     mpu = Mpu(settings, config)
@@ -111,6 +112,17 @@ def _check_adapters(model: nn.Module, settings: Settings) -> None:
             raise ValueError(
                 f"The adapter {name} is a prefix, which needs a key-value cache. Use prompt tuning or LoRA."
             )
+
+
+def _check_backend(config: dict[str, Any]) -> None:
+    """For gloo, DeepSpeed stages a GPU's tensors on the host, and copies the input back over an in-place result."""
+    if local_device().type != "cuda" or torch.distributed.get_backend() != "gloo" or world_group().size == 1:
+        return
+    if zero_stage(config) == 3 and config["zero_optimization"].get("reduce_scatter", True):
+        raise ValueError(
+            "Over gloo on GPUs, ZeRO-3's reduce-scatter loses the other ranks' gradients. Use NCCL, or set "
+            "zero_optimization.reduce_scatter to false."
+        )
 
 
 def _check_offload_folder(folder: str | None) -> None:

@@ -35,13 +35,17 @@ def load_model(
     # transformers partitions while this object lives.
     partitioning = HfDeepSpeedConfig(config) if is_accelerate_available() else None
     try:
-        model = (model_class(model_config) if is_whole else AutoModelForCausalLM).from_pretrained(
-            args.model,
-            config=copy.deepcopy(model_config),
-            dtype=dtype,
-            attn_implementation=args.attn_implementation,
-            trust_remote_code=args.trust_remote_code,
-        ).train()
+        model = (
+            (model_class(model_config) if is_whole else AutoModelForCausalLM)
+            .from_pretrained(
+                args.model,
+                config=copy.deepcopy(model_config),
+                dtype=dtype,
+                attn_implementation=args.attn_implementation,
+                trust_remote_code=args.trust_remote_code,
+            )
+            .train()
+        )
     except Exception as error:
         if message := _why_not_loaded(error, args):
             raise ValueError(message) from None

@@ -62,7 +62,7 @@ def is_own_hook(hook: Any) -> bool:
 
 
 def bound_forwards(module: torch.nn.Module) -> list[torch.nn.Module]:
-    """Returns the module and those of its functions' holders whose forward `use_kernels` or Liger-Kernel has rebound."""
+    """Of the module and its functions' holders, returns those whose forward `use_kernels` or Liger has rebound."""
     owners = [module, *vars(module).get("_kernel_funcs", {}).values()]
     return [owner for owner in owners if isinstance(vars(owner).get("forward"), MethodType)]
 
@@ -73,10 +73,10 @@ def package_kernel_on_meta(function: Any) -> Iterator[None]:
     if isinstance(function, torch.nn.Module):  # The `kernels` package, if it is installed, wraps the function.
         function = inspect.getclosurevars(type(function).forward).nonlocals["func"]
     cell = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)).get("supported_devices")
-    devices = cell and cell.cell_contents
-    if not devices:
+    if cell is None or not cell.cell_contents:
         yield
         return
+    devices = cell.cell_contents
     cell.cell_contents = (*devices, "meta")
     try:
         yield

@@ -7,7 +7,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
+
+from deepspeed_alst.upstream.patching import patch_attribute
 
 
 @contextmanager
@@ -40,8 +43,14 @@ def skip_triton_launches(on_launch: Callable[[list[Tensor]], None]) -> Iterator[
             return real_run(kernel, *args, **kwargs)
         return skip(kernel, *args, **kwargs)
 
+    def properties(device: Any = None) -> Any:
+        """mamba-ssm sizes its partial sums by the number of multiprocessors on its tensors' device."""
+        return real_properties(None if getattr(device, "type", None) == "meta" else device)
+
+    real_properties = torch.cuda.get_device_properties
     KernelInterface.__getitem__, JITFunction.run = launcher, run  # type: ignore[method-assign,assignment,unused-ignore]
     try:
-        yield
+        with patch_attribute(torch.cuda, "get_device_properties", properties):
+            yield
     finally:
         KernelInterface.__getitem__, JITFunction.run = real_launcher, real_run  # type: ignore[method-assign,unused-ignore]

@@ -113,6 +113,10 @@ def train(model, config, batches):
     return records
 
 
-def assert_predicted(record, slack=0.12):
-    """The prediction may be as low as a budget allows for, and `slack` too high."""
-    assert SIZE_SHARE <= record.predicted.peak / record.added <= 1 + slack, record
+def assert_predicted(record):
+    """The prediction may be as low as a budget allows for.
+
+    It counts the most weights that ZeRO-3 may gather, 3 GiB by default, though some of those are held between steps.
+    """
+    predicted, added = record.predicted.peak / GIB, record.added / GIB
+    assert SIZE_SHARE * added <= predicted <= 1.05 * added + 3, str(record.plan)

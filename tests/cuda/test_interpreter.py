@@ -9,6 +9,7 @@ import sys
 from unittest import mock
 
 import pytest
+import triton
 from triton.runtime.interpreter import InterpretedFunction
 
 from deepspeed_alst.recurrence import tuning
@@ -54,8 +55,10 @@ def _updates(name):
     model, start = copy.deepcopy(plain), weights(plain)
     expected = oracle(plain, [[rows]])[0]
     if name == "Liger":
+        from liger_kernel.ops import rms_norm
         from liger_kernel.transformers import apply_liger_kernel_to_llama
 
+        rms_norm.rsqrt = lambda values: triton.language.rsqrt(values)  # The interpreter lacks CUDA's libdevice.
         apply_liger_kernel_to_llama(model=model)
     spy = mock.patch.object(InterpretedFunction, "run", autospec=True, side_effect=InterpretedFunction.run)
     with Values(), mock.patch.object(tuning, "_call_every_form"), spy as launch:

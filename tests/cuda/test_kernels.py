@@ -86,14 +86,29 @@ def _with_hub_kernels():
             raise NotImplementedError("This kernel has no Meta back end.")
         return torch.nn.functional.silu(input)
 
-    def scan(self, query, key, value, g, beta, **options):
-        names = "initial_state", "output_final_state", "use_qk_l2norm_in_kernel"
-        return chunk_gated_delta_rule(query, key, value, g, beta, **{name: options[name] for name in names})
+    def scan(
+        self,
+        query,
+        key,
+        value,
+        g,
+        beta,
+        chunk_size=64,
+        initial_state=None,
+        output_final_state=False,
+        use_qk_l2norm_in_kernel=False,
+        **others,
+    ):
+        states = {"initial_state": initial_state, "output_final_state": output_final_state}
+        return chunk_gated_delta_rule(
+            query, key, value, g, beta, use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel, **states
+        )
 
     tuned = take_first_configs()
     # transformers now finds no package, so any scan that misses the hub kernel runs its reference code.
-    with mock.patch.dict(sys.modules, fla=None):
-        model = on_card(real_config("Qwen3.5-9B", num_hidden_layers=8))
+    package, sys.modules["fla"] = sys.modules["fla"], None
+    model = on_card(real_config("Qwen3.5-9B", num_hidden_layers=8))
+    sys.modules["fla"] = package
     forwards = {"RMSNormZeroCentered": norm, "SiLU": activation, "chunk_gated_delta_rule": scan}
     mapping = {name: {"cuda": LocalRepository(forward)} for name, forward in forwards.items()}
     with kernels.use_kernel_mapping(mapping, inherit_mapping=False):
@@ -120,4 +135,4 @@ def _mamba_2():
 def test_mamba_2_is_measured_on_its_fused_scan_and_tuned_at_length():
     record, tuned = run_as_first_rank(_mamba_2)
     assert len(tuned) > 5 and all(length >= 4096 for length in tuned.values() if length)
-    assert_predicted(record, slack=0.2)
+    assert_predicted(record)

@@ -37,7 +37,7 @@ def _steps(name, layers, tokens, config, lora):
     states = ZeroStates(WeightCounts.of(model), config, 8, config["sequence_parallel"]["size"])
     card().lag = 1000  # Blocks that another stream still uses then come back late, as on a busy card.
     with mock.patch.object(budget, "free_on_host", lambda: 1900 * GIB):
-        record = train(model, config, [row(tokens // 8), row(tokens)])[-1]
+        record = train(model, config, [row(64), row(tokens)])[-1]
     return record, sum(states.memory()["device"].values()), card().pinned_bytes
 
 
@@ -50,7 +50,7 @@ def case(label, name, layers, tokens, expected, lora=False, **sections):
     [
         case("graphs", "Llama-8B", 32, 32 * K, "32 of 32 layers keep everything"),
         case("rebuilt inputs", "Llama-8B", 32, 1024 * K, "reruns of a layer"),
-        case("ZeRO-2", "Llama-8B", 8, 256 * K, "wait on the device", zero_optimization={"stage": 2}),
+        case("ZeRO-2", "Llama-8B", 8, 512 * K, "wait on the device", zero_optimization={"stage": 2}),
         case("LoRA", "Llama-8B", 8, 512 * K, "wait on the device", lora=True),
         case("ring", "Llama-8B", 8, 512 * K, "wait on the device", sequence_parallel={"ring_size": 2}),
         case("offload", "Llama-8B", 8, 2048 * K, "in host", sequence_parallel={**OFFLOAD, "activation_memory": "28GB"}),
@@ -83,7 +83,7 @@ def _with_offloaded_adam(host):
     """A rank has `host` bytes free beyond what its moments will take."""
     zero = {"offload_optimizer": {"device": "cpu"}}
     config = with_sections(zero_optimization=zero, sequence_parallel={**OFFLOAD, "activation_memory": "16GB"})
-    model = on_card(real_config("Llama-8B", num_hidden_layers=8))
+    model = on_card(real_config("Llama-8B", num_hidden_layers=6, vocab_size=32000))
     moments = 8 * WeightCounts.of(model).trained / 8
     with mock.patch.object(budget, "free_on_host", lambda: 8 * (host + moments)):
         (record,) = train(model, config, [row(1024 * K)])

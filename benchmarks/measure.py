@@ -102,13 +102,13 @@ class Contender:
             return model_class(config).from_config(config, dtype=dtype, attn_implementation=attention).train()
 
 
-def make_batch(case, length):
-    device = deepspeed.get_accelerator().current_device_name()
+def make_batch(case, length, on_host=False):
+    device = "cpu" if on_host else deepspeed.get_accelerator().current_device_name()
     ids = torch.randint(case["shape"]["vocab_size"], (1, length), generator=torch.Generator().manual_seed(0)).to(device)
     if "tower" in case:
         return with_images(ids)
-    positions = torch.arange(length, device=device)[None] % (length // case.get("documents", 1))
-    return {"input_ids": ids, "labels": ids, "position_ids": positions}
+    positions = torch.arange(length)[None] % (length // case.get("documents", 1))
+    return {"input_ids": ids, "labels": ids, "position_ids": positions.to(device)}
 
 
 def with_images(ids):

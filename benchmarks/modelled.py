@@ -6,6 +6,8 @@ from collections import defaultdict
 from deepspeed.runtime.sequence_parallel import parallel_state_sp
 from measure import Contender, make_batch
 from real_models import real_config
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from deepspeed_alst.planner.cards import CARDS, GIB
 from deepspeed_alst.planner.ledger import Counts, Ledger
@@ -44,6 +46,7 @@ def counted(case, length, tiles):
         shape = {name: getattr(CONFIG, name) for name in SIZES}
         whole = {**case, "shape": shape, "layers": layers, "one_rank_of": SIZE}
         parallel_state_sp._SEQUENCE_PARALLEL_GROUP = parallel_state_sp._SEQUENCE_DATA_PARALLEL_GROUP = None
+        ALL_ATTENTION_FUNCTIONS["sdpa"] = sdpa_attention_forward  # The last peer has wrapped it.
         contender = Contender(whole)
         contender.tiles |= tiles
         contender.step(make_batch(whole, 1024))  # A first step checks the model and tries the kernels.

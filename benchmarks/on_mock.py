@@ -33,10 +33,9 @@ def host_time():
 
 def first_plans():
     print("\n| Model, at 1M tokens | First plan, s | Plan at a new length, s |\n|---|---|---|")
-    section = {"activation_offload": {"device": "auto"}}
-    for name in ("Llama-8B", "Qwen3-32B", "Qwen3.5-9B"):
-        for steps in timed_steps({name: case(name, [1024 * K, 900 * K], section=section)}, 1).values():
-            print(f"| {name} | {steps[0]['plan']:.1f} | {steps[1]['plan']:.2f} |", flush=True)
+    for name, ranks in (("Llama-8B", 8), ("Qwen3-32B", 32), ("Qwen3.5-9B", 8)):
+        for steps in timed_steps({name: case(name, [1024 * K, 900 * K], mock_ranks=ranks)}, 1).values():
+            print(f"| {name}, {ranks} ranks | {steps[0]['plan']:.1f} | {steps[1]['plan']:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -61,6 +61,6 @@ def plan_command(args):
                     [*command, f"--model={folder}", "--host-memory=1.9TB", "--json", *flags], capture_output=True
                 )
                 results[name].append(time.perf_counter() - began)
-                fewest = json.loads(done.stdout).get("fewest_gpus")
+                fewest = json.loads(done.stdout).get("fewest_gpus", {}).get("gpus")
         print(f"| {name} | {' | '.join(f'{seconds:.1f}' for seconds in results[name])} | {fewest} |", flush=True)
     return results

@@ -19,7 +19,7 @@ _LEFT_ALONE = ("empty", "record_stream", "_local_scalar_dense", "is_pinned", "se
 _LEFT_ALONE += ("is_same_size", "detach", "lift_fresh")
 # Their host code reads what a kernel wrote, or calls a library that is not mocked.
 _ONLY_ON_CPU = ("nonzero", "unique", "masked_select", "bincount", "linalg", "triangular", "convolution", "histc")
-_ONLY_ON_CPU += ("embedding_dense_backward", "repeat_interleave", "equal", "multinomial", "_grouped_mm")
+_ONLY_ON_CPU += ("embedding_dense_backward", "repeat_interleave", "equal", "multinomial", "_grouped_mm", "::prod")
 
 
 class Values(TorchDispatchMode):
@@ -59,6 +59,8 @@ class Values(TorchDispatchMode):
             if operator._schema.is_mutable:
                 return args[0]
             return tree_map(lambda leaf: leaf.contiguous().cuda() if isinstance(leaf, Tensor) else leaf, result)
+        if indexes_by_mask and isinstance(args[1], list | tuple):  # The host would read back what a kernel counted.
+            args = args[0], _masks_as_positions(args[1]), *args[2:]
         if not is_small and "convolution" in name:
             return self._zeroed(_shaped_like_result(operator, args, kwargs, "cuda"))
         if operator._schema.is_mutable:
@@ -116,6 +118,16 @@ def _leaves(values: Any) -> list[Any]:
             found += _leaves(value)
         else:
             found.append(value)
+    return found
+
+
+def _masks_as_positions(indices: Any) -> list[Any]:
+    found = []
+    for index in indices:
+        if index is not None and index.dtype == torch.bool:
+            found += [positions.cuda() for positions in _as_cpu(index).nonzero().T.contiguous()]
+        else:
+            found.append(index)
     return found
 
 

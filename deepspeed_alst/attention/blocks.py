@@ -12,6 +12,7 @@ from deepspeed_alst.kernels.base import Block
 from deepspeed_alst.parallel.indices import as_slice, overlap, with_origins
 
 _FEWEST_MASKED_ROWS, _MOST_MASKED_ROWS = 256, 2048
+_MOST_DOCUMENTS = 65535  # FlashAttention gives each its own row of the launch grid, of which CUDA allows this many.
 Cut = Callable[[range], list[range]]
 _Pair = tuple[range, range, bool]  # queries, keys, and whether the block is causal
 
@@ -97,7 +98,7 @@ def merge_documents(rows: list[Row], limit: int, may_join: Callable[[Block], boo
     runs: list[list[Row]] = []
     for row in rows:
         joins = runs and all(_stands_alone(each) and may_join(each.blocks[0]) for each in (row, runs[-1][0]))
-        if joins and row.queries.stop - runs[-1][0].queries.start <= limit:
+        if joins and len(runs[-1]) < _MOST_DOCUMENTS and row.queries.stop - runs[-1][0].queries.start <= limit:
             runs[-1].append(row)
         else:
             runs.append([row])

@@ -70,20 +70,20 @@ class _Chain:
         table = np.full((count, count, units + size + int(attention.max())), np.inf)
         table[0, :, :units] = np.where(others <= free, attend, np.inf)
         with_attention = np.where((others <= free_with_attention) & (attention > 0), rerun, np.inf)
-        self._choices = np.zeros((count, count, units), int)  # how far the next stored input is; 0 with attention too
         for span in range(1, count):
             firsts, steps = np.arange(count - span), np.arange(1, span + 1)[:, None]
-            options = table[span - steps, firsts + steps, size : size + units] + table[:span, : count - span, :units]
+            options = table[span - steps, firsts + steps, size : size + units]
+            options += table[:span, : count - span, :units]
             options += (elapsed[firsts + steps] - elapsed[firsts])[..., None]
             both = with_attention[firsts] + table[span - 1, firsts[:, None] + 1, taken + size + attention[firsts]]
-            options = np.concatenate([both[None], options])
-            table[span, firsts, :units], self._choices[span, firsts] = options.min(0), options.argmin(0)
+            table[span, firsts, :units] = np.minimum(options.min(0), both)
+        self._table, self._elapsed, self._with_attention = table, elapsed, with_attention
         self.seconds = table[:, :, :units]
 
     def unfold(self, first: int, last: int, taken: int) -> None:
         """Note the stores of the best way from `first` to `last`."""
         while first < last:
-            step = int(self._choices[last - first, first, taken])
+            step = self._best_step(first, last - first, taken)
             if step:
                 self.unfold(first, first + step - 1, taken)
             else:
@@ -91,3 +91,11 @@ class _Chain:
                 taken += self._links[first].attention
             first, taken = first + max(step, 1), taken + self._size
             self.input_from[first] = last
+
+    def _best_step(self, first: int, span: int, taken: int) -> int:
+        """Returns how far the next stored input is, or 0 if it is the next layer's and attention's output goes too."""
+        table, steps, later = self._table, np.arange(1, span + 1), taken + self._size
+        options = table[span - steps, first + steps, later] + table[:span, first, taken]
+        options += self._elapsed[first + steps] - self._elapsed[first]
+        both = self._with_attention[first, taken] + table[span - 1, first + 1, later + self._links[first].attention]
+        return int(np.argmin([both, *options]))

@@ -59,7 +59,7 @@ def _updates(name):
         from liger_kernel.transformers import apply_liger_kernel_to_llama
 
         rms_norm.rsqrt = lambda values: triton.language.rsqrt(values)  # The interpreter lacks CUDA's libdevice.
-        apply_liger_kernel_to_llama(model=model)
+        apply_liger_kernel_to_llama(model=model, swiglu=False)  # The interpreter cannot cast its float argument.
     spy = mock.patch.object(InterpretedFunction, "run", autospec=True, side_effect=InterpretedFunction.run)
     with Values(), mock.patch.object(tuning, "_call_every_form"), spy as launch:
         train(start_engine(model, ds_config(2, 2, tiled_mlp=12, tiled_loss=64)), [rows])
@@ -69,7 +69,7 @@ def _updates(name):
 
 @pytest.mark.parametrize(
     ("name", "kernel"),
-    [("delta rule", "chunk_gated_delta_rule_bwd"), ("Mamba-2", "_state_passing_bwd"), ("Liger", "_swiglu_backward")],
+    [("delta rule", "chunk_gated_delta_rule_bwd"), ("Mamba-2", "_state_passing_bwd"), ("Liger", "_rms_norm_backward")],
 )
 def test_updates_on_the_real_kernels(monkeypatch, name, kernel):
     monkeypatch.setenv("TRITON_INTERPRET", "1")

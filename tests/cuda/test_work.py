@@ -1,5 +1,6 @@
 """What a step asks of the card: its GEMMs, launches, waits and compiles."""
 
+import os
 import random
 
 import pytest
@@ -81,10 +82,22 @@ def _plans_of_cudnn():
             engine.backward(engine(**row(generator.randint(20 * K, 191 * K))).loss)
             engine.step()
             counts.append(card().cudnn_plans)
-    return counts, {segment["is_expandable"] for segment in torch.cuda.memory_snapshot()}
+    return counts
 
 
 def test_lengths_that_vary_soon_need_no_new_graph_of_cudnn():
-    counts, expandable = run_as_first_rank(_plans_of_cudnn)
+    counts = run_as_first_rank(_plans_of_cudnn)
     assert counts[-1] <= 60 and counts[-1] - counts[11] <= counts[11] / 4
-    assert True in expandable
+
+
+def _has_expandable_segments(chosen):
+    os.environ["PYTORCH_CUDA_ALLOC_CONF"] = chosen
+    with Values(SMALL):
+        deepspeed_alst.prepare(on_card(real_config("Llama-8B", num_hidden_layers=1)), README_CONFIG)
+        torch.empty(GIB, device="cuda")
+    return any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
+
+
+@pytest.mark.parametrize(("chosen", "expected"), [("", True), ("max_split_size_mb:64", False)])
+def test_expandable_segments_unless_the_user_chose(chosen, expected):
+    assert run_as_first_rank(_has_expandable_segments, chosen) == expected

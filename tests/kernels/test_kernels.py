@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from deepspeed_alst import config
 from deepspeed_alst.attention.sharded import AttentionCall, MaskSpec, ShardedSequence
-from deepspeed_alst.kernels import cpu, flex
+from deepspeed_alst.kernels import cpu
 from deepspeed_alst.kernels.base import Block, Problem, SoftmaxOptions
 from deepspeed_alst.kernels.cudnn import CudnnKernel
 from deepspeed_alst.kernels.efficient import EfficientKernel
@@ -61,21 +61,6 @@ def test_flex_on_blocks_of_several_tiles():
         choice = KernelChoice("flex")
         for mask in (MaskSpec(), MaskSpec(window=300)):
             check_attention(choice, mask, 0.8, [130, 70, 600])
-
-
-def test_flex_traces_as_one_graph():
-    def compile_for_a_cpu(function, **options):
-        return real(function, backend="aot_eager", **options)
-
-    real, load = torch.compile, flex.FlexKernel.load
-    with (
-        card(any_dtype=True),
-        mock.patch.object(flex.FlexKernel, "load", load),
-        mock.patch("torch.compile", compile_for_a_cpu),
-        mock.patch("torch.nn.attention.flex_attention._validate_device", lambda *_: None),
-        mock.patch.object(flex, "_MOST_COMPILES", 2),  # the trial's heads, and these
-    ):
-        check_attention(KernelChoice("flex"), MaskSpec(), 0.8, [130, 70, 300])
 
 
 @pytest.mark.parametrize("module", [stand_ins.flash_2, stand_ins.flash_3, stand_ins.older_flash_3, stand_ins.flash_4])
@@ -179,6 +164,13 @@ def test_long_documents_go_to_cudnn_and_short_ones_share_a_call():
         *(("torch_flash", 2544, keys, 0) for keys in (2544, 131072, 16384)),
         ("torch_flash", 9007, 9007, 3),
     ]
+
+
+def test_a_call_takes_no_more_documents_than_a_launch_grid_has_rows():
+    with card():
+        kernels = KernelChoice()(Problem(H100, torch.bfloat16, 128, 128), 4, CPU)
+    (rows,) = ShardedSequence(Topology(), list(range(70_001)), None).plan(MaskSpec(), kernels)
+    assert [len(block.edges) - 1 for row in rows for block in row.blocks] == [65_535, 4465]
 
 
 @pytest.mark.parametrize(

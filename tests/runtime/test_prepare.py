@@ -1,13 +1,9 @@
 """What `prepare` checks and sets."""
 
-from unittest import mock
-
 import deepspeed.comm as dist
 import pytest
-import torch
 
 import deepspeed_alst
-from deepspeed_alst.runtime.prepare import _use_expandable_segments
 from tests.harness import build, ds_config, fails_everywhere, tiny
 
 
@@ -26,13 +22,3 @@ def _prepare(*by_rank):
 )
 def test_prepare_fails_on_every_rank(ranks, configs, message):
     fails_everywhere(ranks(2), message, _prepare, *configs)
-
-
-@pytest.mark.parametrize(("chosen", "calls"), [("", 1), ("max_split_size_mb:64", 0)])
-def test_expandable_segments_unless_the_user_chose(monkeypatch, chosen, calls):
-    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", chosen)
-    monkeypatch.delenv("PYTORCH_ALLOC_CONF", raising=False)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    with mock.patch.object(torch._C, "_accelerator_setAllocatorSettings") as setter:
-        _use_expandable_segments()
-    assert setter.call_args_list == [mock.call("expandable_segments:True")] * calls

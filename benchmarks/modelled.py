@@ -1,5 +1,6 @@
 """`make model`: ours and the peer at Llama-8B's size on 8 H100s. Both run on the mock, and one ledger counts them."""
 
+import gc
 import itertools
 from collections import defaultdict
 
@@ -11,7 +12,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from deepspeed_alst.planner.cards import CARDS, GIB
 from deepspeed_alst.planner.ledger import Counts, Ledger
-from mock_h100.card import join_job
+from mock_h100.card import card, join_job
 from mock_h100.values import SMALL, Values
 
 CONFIG, CARD, SIZE, LENGTHS = real_config("Llama-8B"), CARDS["H100"], 8, (1 << 15, 1 << 17, 1 << 20)
@@ -47,6 +48,7 @@ def counted(case, length, tiles):
         whole = {**case, "shape": shape, "layers": layers, "one_rank_of": SIZE}
         parallel_state_sp._SEQUENCE_PARALLEL_GROUP = parallel_state_sp._SEQUENCE_DATA_PARALLEL_GROUP = None
         ALL_ATTENTION_FUNCTIONS["sdpa"] = sdpa_attention_forward  # The last peer has wrapped it.
+        gc.collect()
         contender = Contender(whole)
         contender.tiles |= tiles
         contender.step(make_batch(whole, 1024))  # A first step checks the model and tries the kernels.
@@ -74,6 +76,7 @@ def best_peer(length, keep):
 
 def main():
     join_job(SIZE)
+    card().total_bytes = 400 * GIB  # The ledger tells which tiles fit.
     print("\n| Tokens | Kernel | Peer, s | Ours, s | Speed | Peer keeping attention, s | Launches: peer, ours |")
     print("|---|---|---|---|---|---|---|")
     for length in LENGTHS:

@@ -1,4 +1,4 @@
-"""`deepspeed-alst data`, `plan` and `verify`."""
+"""`deepspeed-alst data`, `export`, `plan` and `verify`."""
 
 import argparse
 import contextlib
@@ -10,20 +10,25 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+from deepspeed_alst import __version__
 from deepspeed_alst.flags import (
     add_data_flags,
     add_lora_flags,
     add_override_flag,
     at_least,
     check_lora_flags,
+    require,
     settle_data_flags,
     size_in_bytes,
     token_count,
 )
+from deepspeed_alst.recipe import with_recipe
+from deepspeed_alst.train.arguments import make_parser
 
 
 def main(argv: list[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    argv = sys.argv[1:] if argv is None else argv
+    args = _parser(argv).parse_args(argv)
     try:
         return args.run(args)
     except (ValueError, OSError) as error:
@@ -34,18 +39,23 @@ def main(argv: list[str] | None = None) -> int:
         return 130
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(argv: list[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("deepspeed-alst")
+    parser.add_argument("--version", action="version", version=f"deepspeed_alst {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     data = commands.add_parser("data", help="show what a run would train on; needs no GPU and no weights")
     add_data_flags(data)
-    data.add_argument(
-        "--max-length", required=True, type=token_count, help="tokens in a packed row, such as 4096 or 256K"
-    )
+    data.add_argument("--max-length", type=token_count, help="tokens in a packed row, such as 4096 or 256K")
     data.add_argument("--rows", type=at_least(0), default=3, help="how many to show (default: 3)")
     data.add_argument("--whole", action="store_true", help="show those rows without cuts")
     data.add_argument("--output-dir", help="keep the tokens there, for the run with this --output-dir")
-    data.set_defaults(run=_data)
+    data.set_defaults(run=lambda args: _data(data, argv[1:]))
+    export = commands.add_parser("export", help="make a loadable model from a checkpoint; needs no GPU")
+    export.add_argument("checkpoint", type=Path, help="a checkpoints/step-N folder, or a run's folder for its newest")
+    export.add_argument("folder", type=Path, help="a new folder for the model")
+    export.add_argument("--model", help="the model that the run began from (default: as the checkpoint records)")
+    export.add_argument("--trust-remote-code", action="store_true", help="run the model's own Python files")
+    export.set_defaults(run=_export)
     plan = commands.add_parser(
         "plan", help="find the config to run, what fits and how long a step takes; needs no GPU and no weights"
     )
@@ -74,18 +84,26 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _data(args: argparse.Namespace) -> int:
+def _data(parser: argparse.ArgumentParser, argv: list[str]) -> int:
+    args = with_recipe(parser, argv, ignored=vars(make_parser().parse_args([])))
+    require(parser, args, "--model", "--data", "--max-length")
+    settle_data_flags(parser, args)
     from deepspeed_alst.corpus.encode import Encoder
-    from deepspeed_alst.corpus.packing import corpora
-    from deepspeed_alst.corpus.preview import preview
+    from deepspeed_alst.corpus.mixture import corpora
+    from deepspeed_alst.corpus.preview import preview_all
 
-    settle_data_flags(args)
     encoder = Encoder.from_flags(args)
     with tempfile.TemporaryDirectory() as scratch:
         training, evaluation = corpora(args, encoder, Path(args.output_dir or scratch))
-        print(preview(training, encoder.tokenizer, args.max_length, args.rows, args.whole))
-        if evaluation:
-            print(f"\nEvaluation data:\n\n{preview(evaluation, encoder.tokenizer, args.max_length, 0, False)}")
+        print(preview_all(training, evaluation, encoder.tokenizer, args.max_length, args.rows, args.whole))
+    return 0
+
+
+def _export(args: argparse.Namespace) -> int:
+    from deepspeed_alst.train.export_checkpoint import export_checkpoint
+
+    step = export_checkpoint(args.checkpoint, args.folder, args.model, args.trust_remote_code)
+    print(f"Saved step {step:,} in {args.folder}")
     return 0
 
 

@@ -5,6 +5,7 @@ import io
 import json
 
 import torch
+from safetensors.torch import load_file
 
 from deepspeed_alst.corpus.encode import Encoder
 from deepspeed_alst.corpus.packing import Corpus
@@ -37,7 +38,7 @@ def flags(folder, name, *more, size=2, stage=2, steps=6, top=None, **section):
     return [
         *(f"--{flag}={folder / path}" for flag, path in paths.items()),
         "--max-length=32",
-        *[f"--steps={steps}"] * bool(steps),
+        *([] if steps is None else [f"--steps={steps}"]),
         *more,
     ]
 
@@ -55,5 +56,16 @@ def corpus_of(folder):
 
 def metrics(output_dir, key="loss"):
     lines = [json.loads(line) for line in (output_dir / "metrics.jsonl").read_text().splitlines()]
+    lines = [line for line in lines if line["step"]]  # Step 0 is the evaluation before training.
     assert [line["step"] for line in lines] == list(range(1, len(lines) + 1))
     return [line.get(key) for line in lines]
+
+
+def evaluations(output_dir):
+    lines = map(json.loads, (output_dir / "metrics.jsonl").read_text().splitlines())
+    return {line["step"]: line for line in lines if "eval_loss" in line}
+
+
+def tensors_in_files(folder):
+    """Reads the files themselves, as transformers would undo its own renaming."""
+    return {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}

@@ -43,7 +43,7 @@ def test_imports_run_one_way():
         (file, ".".join(path))
         for file in FILES
         for path in imports(file)
-        if path[0] == "deepspeed_alst" and path[1] not in ORDER[: ORDER.index(part_of(file)) + 1]
+        if path[0] == "deepspeed_alst" and path[1] not in ("__version__", *ORDER[: ORDER.index(part_of(file)) + 1])
     ]
     assert not upward
 

@@ -15,6 +15,7 @@ from deepspeed_alst.batch.documents import IGNORE
 from deepspeed_alst.corpus.encode import Encoded, Encoder
 from deepspeed_alst.corpus.examples import Text
 from deepspeed_alst.corpus.files import Record
+from deepspeed_alst.corpus.images import MediaFile
 
 _BAD_ROWS_SHOWN = 10
 _BATCH = 1 << 18  # characters
@@ -62,7 +63,7 @@ class Batch:
     lengths: list[int]
     findings: Findings = field(default_factory=Findings)
     size: int = 0  # of the records
-    images: list[tuple[int, int, bytes]] = field(default_factory=list)  # where each starts and stops, and its file
+    images: list[tuple[int, int, MediaFile]] = field(default_factory=list)  # where each starts and stops, and its file
 
 
 def encode_all(records: Iterable[Record], encoder: Encoder, max_length: int) -> Iterator[Batch]:
@@ -100,7 +101,7 @@ class _Work(Dataset[Batch]):
 
     def __getitem__(self, records: Any) -> Batch:
         documents, lengths, findings = [np.empty((0, 2), np.int32)], [], Findings()
-        images, count = list[tuple[int, int, bytes]](), 0
+        images, count = list[tuple[int, int, MediaFile]](), 0
         for place, value, _, folder in records:
             try:
                 if isinstance(value, ValueError):
@@ -119,15 +120,18 @@ class _Work(Dataset[Batch]):
             lengths += [~len(each) if continues else len(each) for each in encoded.documents]
         return Batch(np.concatenate(documents), lengths, findings, sum(record.size for record in records), images)
 
-    def _placed(self, encoded: Encoded, count: int) -> list[tuple[int, int, bytes]]:
+    def _placed(self, encoded: Encoded, count: int) -> list[tuple[int, int, MediaFile]]:
         """Its images, when `count` tokens come before it."""
         found, reader = [], self._encoder.images
         for document in encoded.documents:
             spans = reader.spans(document[:, 0], encoded.images) if reader and encoded.images else []
             for (start, stop), image in zip(spans, encoded.images, strict=False):
                 if stop - start + 2 > self._max_length:
-                    raise ValueError(f"an image takes {stop - start:,} tokens, and is never split. Raise --max-length")
-                found.append((count + start, count + stop, image.data))
+                    raise ValueError(
+                        f"{image.file.in_words} takes {stop - start:,} tokens, and is never split. Raise --max-length, "
+                        "or have the processor make fewer with --processor-kwargs"
+                    )
+                found.append((count + start, count + stop, image.file))
             count += len(document)
         return found
 

@@ -1,10 +1,13 @@
 """From one record to its documents of token ids and labels."""
 
 import argparse
+import copy
 import functools
+import hashlib
 import json
+import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from datetime import date
 from pathlib import Path
@@ -20,10 +23,12 @@ from deepspeed_alst.corpus.files import open_text
 from deepspeed_alst.corpus.images import Image, Images
 from deepspeed_alst.corpus.limits import NOT_UTF8, is_utf8, parse_json
 from deepspeed_alst.corpus.replies import Replies
+from deepspeed_alst.corpus.tags import MediaRules
 from deepspeed_alst.corpus.template import ChatTemplate, map_strings
 from deepspeed_alst.corpus.tokens import BREAK, Tokens
 from deepspeed_alst.models.families import model_class
 from deepspeed_alst.models.loading import load_model_config, source_file
+from deepspeed_alst.models.source_files import PROCESSOR_FILES, read_source_files
 
 _SPELLED_SPECIAL = "Texts that spell a special token, which stays text (--parse-special-tokens makes it that token)"
 _LFS_POINTER = "version https://git-lfs.github.com/spec/"
@@ -58,7 +63,8 @@ class Encoded:
 class Encoder:
     """Data that is already ids needs no tokenizer. `today` is the date that chat templates print.
 
-    `image_token` is the model's placeholder, if it takes images.
+    `placeholders` has the model's token for each modality that it takes. With `before_format_5`, pictures, tags and the
+    cache's name are as they were for such runs.
     """
 
     def __init__(
@@ -68,7 +74,9 @@ class Encoder:
         options: DataOptions | None = None,
         trust_remote_code: bool = False,
         today: date | None = None,
-        image_token: int | None = None,
+        placeholders: Mapping[str, int] | None = None,
+        processor_kwargs: Mapping[str, Any] | None = None,
+        before_format_5: bool = False,
     ) -> None:
         self.model, self.vocabulary, self.options = model, vocabulary, options or DataOptions()
         self.today, self._no_tokenizer = today or date.today(), ""
@@ -79,7 +87,12 @@ class Encoder:
         # A folder without tokenizer files may load as a tokenizer that knows only special tokens.
         if self.tokenizer is not None and len(self.tokenizer) <= len(self.tokenizer.all_special_ids) + 1:
             self.tokenizer = None
-        self.images = None if image_token is None else Images(model, image_token, trust_remote_code)
+        self.images, self._rules, self._before_format_5 = None, MediaRules(), before_format_5
+        if placeholders:
+            self.images = Images(model, placeholders, trust_remote_code, processor_kwargs or {}, before_format_5)
+            self._rules = MediaRules(tuple(placeholders), is_refused=not before_format_5)
+        elif processor_kwargs:
+            raise ValueError("--processor-kwargs is for images and videos, and --model takes only text.")
         if self.tokenizer is not None and self.images and getattr(self.images.processor, "chat_template", None):
             self.tokenizer.chat_template = self.images.processor.chat_template
         if self.options.chat_template:
@@ -88,12 +101,25 @@ class Encoder:
         self._replies = functools.lru_cache(16)(self._make_replies)
 
     @classmethod
-    def from_flags(cls, args: argparse.Namespace, today: date | None = None, sees: bool = True) -> "Encoder":
+    def from_flags(
+        cls, args: argparse.Namespace, today: date | None = None, first_version: int | None = None
+    ) -> "Encoder":
+        """`first_version` is the format in which a resumed run began. Images came with 3, and videos with 5."""
         options = DataOptions(**{each.name: getattr(args, each.name) for each in fields(DataOptions)})
-        config = load_model_config(args.model, args.trust_remote_code)
-        has_tower = sees and model_class(config) is AutoModelForImageTextToText
-        image_token = getattr(config, "image_token_id", None) if has_tower else None
-        return cls(args.model, config.get_text_config().vocab_size, options, args.trust_remote_code, today, image_token)
+        config, version = load_model_config(args.model, args.trust_remote_code), first_version or math.inf
+        placeholders = {}
+        has_tower = version >= 3 and model_class(config) is AutoModelForImageTextToText
+        if has_tower and getattr(config, "image_token_id", None) is not None:
+            placeholders["image"] = config.image_token_id
+            if version >= 5 and getattr(config, "video_token_id", None) is not None:
+                placeholders["video"] = config.video_token_id
+        vocabulary, kwargs = config.get_text_config().vocab_size, getattr(args, "processor_kwargs", None)
+        return cls(args.model, vocabulary, options, args.trust_remote_code, today, placeholders, kwargs, version < 5)
+
+    def with_columns(self, columns: Mapping[str, str]) -> "Encoder":
+        other = copy.copy(self)
+        other.options = replace(self.options, columns=columns)
+        return other
 
     @functools.cached_property
     def tokens(self) -> Tokens:
@@ -104,7 +130,14 @@ class Encoder:
         """What the tokens depend on, besides the data."""
         tokenizer = self.tokenizer
         details = tokenizer and (len(tokenizer), tokenizer.chat_template, tokenizer.eos_token, _stop_tokens(self.model))
-        return self.model, self.vocabulary, self.options, details, *["with images"] * bool(self.images)
+        recipe = self.model, self.vocabulary, self.options, details
+        if self._before_format_5:
+            return (*recipe, "with images") if self.images else recipe
+        return *recipe, _checksum(read_source_files(self.model).values()), self.images and self.images.options
+
+    def processor_checksum(self) -> str:
+        """A processor's settings can change the pixels, and leave the tokens as they are."""
+        return _checksum(content for name, content in read_source_files(self.model).items() if name in PROCESSOR_FILES)
 
     def encode(self, value: Any, folder: Path = Path()) -> Encoded:
         """`value` is JSON in bytes, a row, or `Text`, with paths from `folder`. A bad one raises `ValueError`."""
@@ -119,7 +152,7 @@ class Encoder:
         example = (
             value
             if isinstance(value, Text)
-            else read_example(value, self.options.columns, self.vocabulary, notes, bool(self.images))
+            else read_example(value, self.options.columns, self.vocabulary, notes, self._rules)
         )
         if isinstance(example, Tokenized):
             return Encoded(example.documents, notes=notes)
@@ -128,7 +161,7 @@ class Encoder:
         else:
             encoded = Encoded([self._text(example, notes)], isinstance(example, Completion), notes)
         for document in encoded.documents:
-            tokens = document[document != self.images.placeholder] if self.images and encoded.images else document
+            tokens = document[~self.images.is_placeholder(document)] if self.images and encoded.images else document
             if (largest := tokens.max(initial=0)) >= self.vocabulary:
                 raise ValueError(f"{largest} is not a token id of this model, whose vocabulary has {self.vocabulary}")
         return encoded
@@ -208,6 +241,10 @@ class Encoder:
     def _require_tokenizer(self) -> None:
         if self.tokenizer is None:
             raise ValueError(f"{self.model} has no tokenizer{self._no_tokenizer}, so rows need input_ids")
+
+
+def _checksum(contents: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"".join(contents)).hexdigest()[:16]
 
 
 def _parsed(line: str) -> Any:

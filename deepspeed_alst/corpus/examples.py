@@ -1,5 +1,6 @@
 """What a row means: each layout that data sets use becomes one of four kinds of example."""
 
+import functools
 import json
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -9,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from deepspeed_alst.batch.documents import IGNORE
-from deepspeed_alst.corpus.images import take_sources
+from deepspeed_alst.corpus.files import CsvRow
 from deepspeed_alst.corpus.limits import parse_json
 from deepspeed_alst.corpus.messages import KNOWN_ROLES, REASONING, Message, pop_is_trained, read_message
+from deepspeed_alst.corpus.tags import MediaRules, take_sources
 
 # The fields that mark each layout. The first layout that a row has is taken.
 _LAYOUTS = (
@@ -26,7 +28,7 @@ _LABEL_MASKS = ("completion_mask", "assistant_masks", "loss_mask", "label_mask")
 FIELDS = (
     *(name for layout in _LAYOUTS for name in layout),
     *("labels", "attention_mask", *_LABEL_MASKS, "position_ids", "seq_lengths"),
-    *("input", "history", "system", "tools", "chat_template_kwargs", "images", "image"),
+    *("input", "history", "system", "tools", "chat_template_kwargs", "images", "image", "videos", "video"),
 )
 # Fields that, unlike an id or a source, would be part of a prompt or an answer.
 _CONTENT = re.compile(r"system(_\w+)?|context|input|history|tools|functions|reasoning|chosen|(image|video|audio)s?")
@@ -60,15 +62,15 @@ class Chat:
     trained: list[int]  # indices of the answers to train on
     tools: list[Any] | None
     template_kwargs: dict[str, Any]
-    images: Sequence[Any] = ()  # where each is
+    images: Sequence[tuple[str, Any]] = ()  # the modality of each image and video, and where it is
 
 
 def read_example(
-    row: Any, columns: Mapping[str, str], vocabulary: int, notes: list[str], sees: bool = False
+    row: Any, columns: Mapping[str, str], vocabulary: int, notes: list[str], rules: MediaRules
 ) -> Tokenized | Text | Completion | Chat:
     """`columns` maps fields to the row's own names for them. What a user should know is added to `notes`.
 
-    A column of images is read only for a model that `sees`.
+    Columns of images and videos are read as the `rules` say.
     """
     given = {key: value for key, value in row.items() if value is not None} if isinstance(row, dict) else {}
     fields = {key: value for key, value in given.items() if key not in columns.values() and key not in columns}
@@ -77,29 +79,35 @@ def read_example(
     layouts = [layout[0] for layout in wanted if all(key in fields for key in layout)]
     for key in columns.keys() - fields.keys() if layouts else ():
         notes.append(f"Rows without `{columns[key]}`, which --columns names")
-    images = _images(fields.pop("images", None) or fields.pop("image", None)) if sees else None
-    if images and layouts and layouts[0] in ("input_ids", "text"):
+    media = {kind: _files(fields.pop(f"{kind}s", None) or fields.pop(kind, None), kind) for kind in rules.modalities}
+    if any(media.values()) and layouts and layouts[0] in ("input_ids", "text"):
         notes.append(f"Rows of `{layouts[0]}` whose images the model does not see, as only chats can place them")
+    chat = functools.partial(_chat, fields=fields, notes=notes, media=media, rules=rules)
     match layouts[0] if layouts else None:
         case "input_ids":
             return _tokenized(fields, vocabulary, notes)
         case "messages" | "conversations":
-            return _chat(_list(fields, layouts[0]), 0, fields, notes, images)
-        case "prompt" if _is_text(fields["prompt"]) and isinstance(fields["completion"], str) and not images:
+            return chat(_list(fields, layouts[0]), 0)
+        case "prompt" if (
+            _is_text(fields["prompt"]) and isinstance(fields["completion"], str) and not any(media.values())
+        ):
+            rules.refuse_tags(fields["prompt"], fields)
             _check_answers([fields["completion"]], fields, notes)
             _note_unread(fields, (), notes)
             return Completion(fields["prompt"], fields["completion"])
         case "prompt":
             prompt, completion = _turns(fields, "prompt", "user"), _turns(fields, "completion", "assistant")
-            return _chat(prompt + completion, len(prompt), fields, notes, images)
+            return chat(prompt + completion, len(prompt))
         case "text" if isinstance(fields["text"], str):
             if len(layouts) > 1:
                 key = layouts[1]
                 notes.append(f"Rows trained on all of `text`, though they have `{key}` (--columns {key}={key} uses it)")
             return Text(fields["text"])
         case "instruction":
-            return _chat(_alpaca(fields), 0, fields, notes, images, ("input", "history"))
+            return chat(_alpaca(fields), 0, read=("input", "history"))
     found = ", ".join(f"{key} ({type(value).__name__})" for key, value in given.items()) or type(row).__name__
+    if isinstance(row, CsvRow):
+        found += f". {row.header}"
     if columns:
         needed = " or ".join(" and ".join(columns.get(key, key) for key in layout) for layout in wanted)
         raise ValueError(f"by --columns, a row must have {needed}; found {found}")
@@ -109,9 +117,9 @@ def read_example(
     )
 
 
-def _images(column: Any) -> list[Any]:
+def _files(column: Any, modality: str) -> list[Any]:
     is_json = isinstance(column, str) and column.lstrip().startswith("[")
-    column = _list({"images": column}, "images") if is_json else column
+    column = _list({f"{modality}s": column}, f"{modality}s") if is_json else column
     return column if isinstance(column, list) else [column] if column else []
 
 
@@ -175,7 +183,8 @@ def _chat(
     first_trained: int,
     fields: Mapping[str, Any],
     notes: list[str],
-    images: list[Any] | None,
+    media: Mapping[str, list[Any]],
+    rules: MediaRules,
     read: Collection[str] = (),
 ) -> Chat:
     """`read` are the optional fields that `turns` hold."""
@@ -188,7 +197,7 @@ def _chat(
         answers, trained = [at + 1 for at in answers], [at + 1 for at in trained]
     if not any(answers):
         raise ValueError("there is no assistant turn after a prompt to train on")
-    sources = take_sources(messages, images)
+    sources = take_sources(messages, media, rules, fields)
     if trained and trained[0] == 0:
         notes.append("Chats that open with an assistant turn, which has no prompt and is not trained on")
         del trained[0]

@@ -34,6 +34,12 @@ class Record(NamedTuple):
     folder: Path = Path()  # where the paths in it start
 
 
+class CsvRow(dict[str, str]):
+    """`header` says which line gave the names, for an error about them."""
+
+    header: str
+
+
 def file_type(path: Path) -> str:
     return Path(path.stem if infer_compression(path.name) else path).suffix.lower()
 
@@ -159,24 +165,29 @@ def _csv_rows(path: Path) -> Iterator[Record]:
         delimiter = max("\t,;" if file_type(path) == ".tsv" else ",;\t", key=first.count)
         reader = csv.reader(itertools.chain([first], lines), delimiter=delimiter, strict=True)
         place = f"{path}, line {skipped + 1}"
+        header = f"Here line {skipped + 1} was read as the header: if it is a title, remove it"
         try:
             names = [name.strip().lower() for name in next(reader)]
             if not is_utf8(first):
                 raise ValueError(f"{place}: {NOT_UTF8}.")
             if twice := [name for name in names if name and names.count(name) > 1]:
-                raise ValueError(f"{place}: two columns are named {twice[0]}. Rename one.")
+                raise ValueError(f"{place}: two columns are named {twice[0]}. Rename one. {header}.")
             place = f"{path}, line {skipped + reader.line_num + 1}"
             for cells in reader:
                 if any(map(str.strip, cells)):
-                    yield Record(place, _csv_row(names, cells), sum(map(len, cells)))
+                    yield Record(place, _csv_row(names, cells, header), sum(map(len, cells)))
                 place = f"{path}, line {skipped + reader.line_num + 1}"
         except csv.Error as error:
             raise ValueError(f"{place}: {error}. Quote a cell that holds quotes, and double those inside it.") from None
 
 
-def _csv_row(names: list[str], cells: list[str]) -> dict[str, str] | ValueError:
+def _csv_row(names: list[str], cells: list[str], header: str) -> CsvRow | ValueError:
     if not all(map(is_utf8, cells)):
         return ValueError(NOT_UTF8)
     if any(cells[len(names) :]):
-        return ValueError(f"{len(cells)} cells stand under {len(names)} names. Quote a cell that holds the separator")
-    return dict(zip(names, cells, strict=False))
+        return ValueError(
+            f"{len(cells)} cells stand under {len(names)} names. Quote a cell that holds the separator. {header}"
+        )
+    row = CsvRow(zip(names, cells, strict=False))
+    row.header = header
+    return row

@@ -1,7 +1,11 @@
-"""The images of chats: finding them in a row, and what the model's processor makes of them."""
+"""The images and videos of chats, and what the model's processor makes of them."""
 
+import bisect
+import difflib
 import functools
-import io
+import itertools
+import re
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,55 +17,58 @@ from torch import Tensor
 from transformers import AutoProcessor
 from w3lib.url import parse_data_uri
 
-from deepspeed_alst.corpus.messages import IMAGE, SOURCES, Message
+from deepspeed_alst.corpus.messages import MARKS, Message
+from deepspeed_alst.corpus.pictures import open_picture
+from deepspeed_alst.corpus.tags import IN_WORDS
 from deepspeed_alst.corpus.template import OTHER_TEMPLATE
 from deepspeed_alst.corpus.tokens import Passage
 
-_TAG = "<image>"  # how LLaVA's and LLaMA-Factory's data place the images of a column
+MODALITIES = tuple(MARKS)  # Caches store a modality as its index here.
+
+
+class MediaFile(NamedTuple):
+    modality: str
+    data: bytes
+
+    @property
+    def in_words(self) -> str:
+        return IN_WORDS[self.modality]
 
 
 class Image(NamedTuple):
-    """A file's bytes, and the `text` that stands for it in a prompt, which has so many placeholder `tokens`."""
+    """An image or a video. Its `text` takes the place of a `mark` in a prompt, and has so many placeholder `tokens`."""
 
-    data: bytes
+    file: MediaFile
+    mark: str
     text: str
     tokens: int
 
 
-def take_sources(messages: Sequence[Message], column: Sequence[Any] | None) -> list[Any]:
-    """Where each `IMAGE` mark's image is, in order. Marks are added for those of a `column` that no part stands for.
-
-    For a model that takes no images, `column` is None.
-    """
-    if column is None and any(SOURCES in each for each in messages):
-        raise ValueError("a message has a part of the type image, and this model takes only text. Remove it")
-    column = column or ()
-    if column and not any(SOURCES in each for each in messages):
-        prompts = [each for each in messages if each["role"] != "assistant" and "content" in each]
-        if not any(_TAG in each["content"] for each in prompts):
-            first = next((each for each in prompts if each["role"] == "user"), prompts[0])
-            first["content"] = _TAG * len(column) + first["content"]
-        for message in prompts:
-            message[SOURCES] = [None] * message["content"].count(_TAG)
-            message["content"] = message["content"].replace(_TAG, IMAGE)
-    if any(each.get(SOURCES) for each in messages if each["role"] == "assistant"):
-        raise ValueError("an answer holds an image, and a model answers only in text. Move it to a user's message")
-    sources, rest = [source for each in messages for source in each.pop(SOURCES, ())], iter(column)
-    if (places := sum(source is None for source in sources)) != len(column):
-        raise ValueError(f"the messages have {places} places for an image, but the row lists {len(column)} images")
-    return [next(rest) if source is None else source for source in sources]
-
-
 class Images:
-    """`placeholder` is the id of the token that takes an image's features."""
+    """`placeholders` has the id of the token that takes the features of each modality. `options` go to the processor.
 
-    def __init__(self, model: str, placeholder: int, trust_remote_code: bool) -> None:
-        self.placeholder, self._fault = placeholder, ""
-        self._places_matter: bool | None = None
+    With `as_stored`, pictures are opened as they were for runs that began before format 5.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        placeholders: Mapping[str, int],
+        trust_remote_code: bool,
+        options: Mapping[str, Any],
+        as_stored: bool,
+    ) -> None:
+        self.placeholders, self.options, self._as_stored, self._fault = placeholders, options, as_stored, ""
+        self._places_matter: dict[str, bool] = {}
         try:
             self.processor: Any = AutoProcessor.from_pretrained(model, trust_remote_code=trust_remote_code)
         except (OSError, ValueError, TypeError, ImportError) as error:  # Text needs none.
             self.processor, self._fault = None, f" ({' '.join(str(error).split()).split('. ')[0]})"
+        if options:
+            self._check_options()
+
+    def is_placeholder(self, ids: np.ndarray) -> np.ndarray:
+        return np.isin(ids, list(self.placeholders.values()))
 
     @functools.cached_property
     def adds_special_tokens(self) -> bool:
@@ -70,90 +77,142 @@ class Images:
             return False
         return len(self.processor(text=["a"])["input_ids"][0]) > len(self.processor.tokenizer.tokenize("a"))
 
-    def read(self, sources: Sequence[Any], folder: Path) -> list[Image]:
-        """Those of one chat. A relative path starts at `folder`."""
-        images = [self._read_alone(source, folder) for source in sources]
-        if len(images) < 2:
-            return images
-        if self._places_matter is None:  # Some processors number a chat's images, or size them by their count.
-            self._places_matter = self._as_one_sample([images[0].data] * 2) != [images[0]] * 2
-        together = self._as_one_sample([each.data for each in images]) if self._places_matter else images
-        if [each.tokens for each in together] != [each.tokens for each in images]:
-            raise ValueError("this model sizes an image by how many its chat has. Give each row one image")
-        return together
+    def read(self, sources: Sequence[tuple[str, Any]], folder: Path) -> list[Image]:
+        """Returns those of one chat. A relative path starts at `folder`."""
+        images = [self._read_alone(modality, source, folder) for modality, source in sources]
+        in_chat = {
+            kind: iter(self._together([each for each in images if each.file.modality == kind])) for kind in MARKS
+        }
+        return [next(in_chat[each.file.modality]) for each in images]
 
     def expanded(self, passage: Passage, prompt: Sequence[Message], images: Sequence[Image]) -> Passage:
-        """With each image's text for the token that the template wrote. `prompt` is that of its last answer."""
-        mark = self.processor.image_token
-        first, *pieces = passage.text.split(mark)
-        if len(pieces) != (count := sum(each.get("content", "").count(IMAGE) for each in prompt)):
+        """Puts each image's text for the token that the template wrote. `prompt` is that of its last answer."""
+        spellings = {self.processor.image_token}
+        for image in images:
+            spellings |= {image.mark, getattr(self.processor, f"{image.file.modality}_token")}
+        marks = list(re.finditer("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))), passage.text))
+        count = sum(each.get("content", "").count(mark) for each in prompt for mark in MARKS.values())
+        if len(marks) != count:
             raise ValueError(
-                f"the prompt shows {len(pieces)} images, and not its {count}. Change the row, {OTHER_TEMPLATE}"
+                f"the prompt shows {len(marks)} images, and not its {count}. Change the row, {OTHER_TEMPLATE}"
             )
-        growth = np.cumsum([0, *(len(each.text) - len(mark) for each in images)])
-        text = first + "".join(image.text + piece for image, piece in zip(images, pieces, strict=False))
-        replies = [(at + int(growth[passage.text.count(mark, 0, at)]), reply) for at, reply in passage.replies]
-        return replace(passage, text=text, replies=replies)
+        pieces, done, growth = [], 0, [0]
+        for mark, image in zip(marks, images, strict=False):
+            pieces += [passage.text[done : mark.start()], image.text]
+            growth.append(growth[-1] + len(image.text) - len(mark[0]))
+            done = mark.end()
+        ends = [mark.end() for mark in marks]
+        replies = [(at + growth[bisect.bisect_right(ends, at)], reply) for at, reply in passage.replies]
+        return replace(passage, text="".join([*pieces, passage.text[done:]]), replies=replies)
 
     def spans(self, ids: np.ndarray, images: Sequence[Image]) -> list[tuple[int, int]]:
         """From the first placeholder of each image in `ids` to after its last. Later images may be missing."""
-        places, edges = np.flatnonzero(ids == self.placeholder), np.cumsum([0, *(each.tokens for each in images)])
+        places, edges = np.flatnonzero(self.is_placeholder(ids)), np.cumsum([0, *(each.tokens for each in images)])
         if len(places) not in edges:
             raise ValueError("the text spells the model's image token. Remove it, or drop --parse-special-tokens")
         ends = edges[1:][edges[1:] <= len(places)]
         return [(int(places[start]), int(places[end - 1]) + 1) for start, end in zip(edges, ends, strict=False)]
 
-    def inputs(self, files: Sequence[bytes], ids: Tensor) -> dict[str, Any]:
-        """What the model takes beside `ids`, which hold these images."""
-        # Each as a sample of its own, since a row holds several chats.
-        found = self._process([[each] for each in files])
+    def inputs(self, files: Sequence[MediaFile], ids: Tensor) -> dict[str, Any]:
+        """Returns what the model takes beside `ids`, which hold these files."""
+        found: dict[str, Any] = {}
+        for modality in MODALITIES:
+            # Each is a sample of its own, since a row holds several chats.
+            if samples := [[each] for each in files if each.modality == modality]:
+                found |= self._process(samples)
         found = {key: value for key, value in found.items() if key not in ("input_ids", "attention_mask")}
-        return found | {
-            key: (ids == self.placeholder).to(torch.long) for key in found if key.endswith("token_type_ids")
-        }
+        types = (ids == self.placeholders["image"]).to(torch.long)
+        if any(each.modality == "video" for each in files):  # Some families mark a video's tokens as an image's.
+            types = torch.as_tensor(self.processor.create_mm_token_type_ids(ids.long().tolist()))
+        return found | {key: types for key in found if key.endswith("token_type_ids")}
 
-    def _read_alone(self, source: Any, folder: Path) -> Image:
-        if not getattr(self.processor, "image_token", None):
-            raise ValueError(f"the row has an image, but --model has no processor that loads{self._fault}")
-        data, name = _bytes_of(source, folder)
+    def _check_options(self) -> None:
+        """A processor ignores what it does not know."""
+        known = {}
+        for group, name in (("images_kwargs", "image_processor"), ("videos_kwargs", "video_processor")):
+            if part := getattr(self.processor, name, None):
+                own = self.processor.valid_processor_kwargs.__annotations__[group]
+                known[group] = {*part.valid_kwargs.__annotations__, *own.__annotations__} - {"return_tensors"}
+        if not known:
+            raise ValueError(f"--processor-kwargs is given, but --model has no processor that loads{self._fault}.")
+        for name, value in self.options.items():
+            keys, valid = [name], set(known).union(*known.values())
+            if name in known and isinstance(value, dict):
+                keys, valid = list(value), known[name]
+            if unknown := [key for key in keys if key not in valid]:
+                nearest = difflib.get_close_matches(unknown[0], valid, n=1, cutoff=0)[0]
+                raise ValueError(f"--processor-kwargs: the processor takes no {unknown[0]}. The nearest is {nearest}.")
+
+    def _together(self, images: list[Image]) -> list[Image]:
+        """Some processors number a chat's images, or size them by their count."""
+        if len(images) < 2:
+            return images
+        first = images[0].file
+        if first.modality not in self._places_matter:
+            self._places_matter[first.modality] = self._as_one_sample([first] * 2) != [images[0]] * 2
+        if not self._places_matter[first.modality]:
+            return images
+        together = self._as_one_sample([each.file for each in images])
+        if [each.tokens for each in together] != [each.tokens for each in images]:
+            raise ValueError(
+                f"this model sizes {first.in_words} by how many its chat has. Give each row one {first.modality}"
+            )
+        return together
+
+    def _read_alone(self, modality: str, source: Any, folder: Path) -> Image:
+        if not getattr(self.processor, f"{modality}_token", None):
+            raise ValueError(f"the row has {IN_WORDS[modality]}, but --model has no processor that loads{self._fault}")
+        data, name = _bytes_of(modality, source, folder)
         try:
-            return self._as_one_sample([data])[0]
-        except Exception as error:  # Each image format has errors of its own.
+            return self._as_one_sample([MediaFile(modality, data)])[0]
+        except ImportError as error:  # This is no fault of one row, so it must not be skipped.
+            raise OSError(f"The processor cannot read {modality}s here. Install what it names: {error}") from None
+        except Exception as error:  # Each format has errors of its own.
             reason = "its format is unknown" if "cannot identify" in str(error) else str(error).rstrip(".")
-            raise ValueError(f"{name} cannot be read as an image ({reason})") from None
+            raise ValueError(f"{name} cannot be read as {IN_WORDS[modality]} ({reason})") from None
 
-    def _as_one_sample(self, files: Sequence[bytes]) -> list[Image]:
+    def _as_one_sample(self, files: Sequence[MediaFile]) -> list[Image]:
         places = self._process([files], return_text_replacement_offsets=True)["text_replacement_offsets"][0]
-        texts = [each["replacement"] for each in places]
-        counts = [ids.count(self.placeholder) for ids in self.processor.tokenizer(texts)["input_ids"]]
-        return [Image(*each) for each in zip(files, texts, counts, strict=True)]
+        images = []
+        for file, place in zip(files, places, strict=True):
+            ids = np.array(self.processor.tokenizer(place["replacement"])["input_ids"])
+            mark = place["text"] if file.modality == "video" else self.processor.image_token
+            images.append(Image(file, mark, place["replacement"], int(self.is_placeholder(ids).sum())))
+        return images
 
-    def _process(self, samples: Sequence[Sequence[bytes]], **options: Any) -> Mapping[str, Any]:
-        from PIL import Image as Pillow
-        from transformers.image_utils import load_image
+    def _process(self, samples: Sequence[Sequence[MediaFile]], **more: Any) -> Mapping[str, Any]:
+        """All files are of one modality."""
+        processor, options = self.processor, {**self.options, **more, "padding": True, "return_tensors": "pt"}
+        if samples[0][0].modality == "image":
+            images = [[open_picture(file.data, self._as_stored) for file in files] for files in samples]
+            texts = [" ".join([processor.image_token] * len(files)) for files in samples]
+            return processor(text=texts, images=images, **options)
+        # Qwen3-VL's processor also replaces the marks that its template writes around a video's token.
+        mark = "".join(getattr(processor, f"{name}_token", "") for name in ("vision_start", "video", "vision_end"))
+        with tempfile.TemporaryDirectory() as folder:  # The reader takes only paths.
+            paths: list[str] = []
+            for file in itertools.chain(*samples):
+                paths.append(f"{folder}/{len(paths)}")
+                Path(paths[-1]).write_bytes(file.data)
+            return processor(text=[" ".join([mark] * len(files)) for files in samples], videos=paths, **options)
 
-        # Upright, and in RGB.
-        images = [[load_image(Pillow.open(io.BytesIO(data))) for data in files] for files in samples]
-        texts = [" ".join([self.processor.image_token] * len(files)) for files in samples]
-        return self.processor(text=texts, images=images, padding=True, return_tensors="pt", **options)
 
-
-def _bytes_of(source: Any, folder: Path) -> tuple[bytes, str]:
-    """And its name, for an error."""
+def _bytes_of(modality: str, source: Any, folder: Path) -> tuple[bytes, str]:
+    """Also returns the file's name, for an error."""
     if isinstance(source, Mapping):
         source = source.get("bytes") or source.get("path") or source.get("url")
     if isinstance(source, bytes):
-        return source, "an image in the row"
+        return source, f"{IN_WORDS[modality]} in the row"
     if not isinstance(source, str):
-        raise ValueError(f"an image must be a path, a data: URL or bytes, not {type(source).__name__}")
+        raise ValueError(f"{IN_WORDS[modality]} must be a path, a data: URL or bytes, not {type(source).__name__}")
     if source.startswith("data:"):
-        return parse_data_uri(source).data, "an image in the row"
+        return parse_data_uri(source).data, f"{IN_WORDS[modality]} in the row"
     if source.startswith(("http://", "https://")):
-        raise ValueError(f"the image {source} is on the web, where it may change. Download it, and give its path")
+        raise ValueError(f"the {modality} {source} is on the web, where it may change. Download it, and give its path")
     path = folder / source.removeprefix("file://")
     try:
         return path.read_bytes(), str(path)
     except OSError as error:
         raise ValueError(
-            f"the image {path} cannot be read ({error.strerror}). Paths start at the data's folder"
+            f"the {modality} {path} cannot be read ({error.strerror}). Paths start at the data's folder"
         ) from None

@@ -8,9 +8,11 @@ from deepspeed_alst.corpus.limits import parse_json
 # `role` and maybe `content` as a string, `reasoning_content`, `tool_calls` with objects for arguments, and other keys.
 Message = dict[str, Any]
 REASONING = "reasoning_content"
-IMAGE = "\udbfc"  # stands in a content for an image. No row may hold a lone surrogate.
-SOURCES = f"{IMAGE}sources"  # the key under which a message lists those images, with None for one in the row's column
-_IMAGE_KEYS = ("image", "image_url", "path", "url")
+# These stand in a content for an image and a video. No row may hold a lone surrogate.
+MARKS = {"image": "\udbfc", "video": "\udbfb"}
+# Under this key a message lists the modality and the source of each mark, with None for one in the row's column.
+SOURCES = "\udbfcsources"
+_MEDIA_PARTS = {kind: modality for modality in MARKS for kind in (modality, f"{modality}_url", f"input_{modality}")}
 _ROLES = {
     **dict.fromkeys(("human", "prompter"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "ai", "bot", "model", "function_call"), "assistant"),
@@ -74,13 +76,16 @@ def _content(content: Any, role: str) -> tuple[str, str, list[Any]]:
     texts: dict[str, list[str]] = {"text": [], "thinking": []}
     sources = []
     for part, kind in zip(parts, kinds, strict=True):
-        if kind in ("image", "image_url", "input_image"):
-            texts["text"].append(IMAGE)
-            sources.append(next((part[key] for key in _IMAGE_KEYS if part.get(key) is not None), None))
+        if modality := _MEDIA_PARTS.get(str(kind)):
+            keys = modality, f"{modality}_url", "path", "url"
+            texts["text"].append(MARKS[modality])
+            sources.append((modality, next((part[key] for key in keys if part.get(key) is not None), None)))
             continue
         key = "text" if kind in ("input_text", "output_text") else kind
         if key not in ("text", "thinking") or not isinstance(part.get(key), str):
-            raise ValueError(f"a message has a part of the type {kind}, and only text and images are read. Remove it")
+            raise ValueError(
+                f"a message has a part of the type {kind}, and only text, images and videos are read. Remove it"
+            )
         texts[key].append(part[key])
     return "".join(texts["text"]), "".join(texts["thinking"]), sources
 

@@ -1,6 +1,6 @@
 """A tokenized corpus on disk, packed into rows."""
 
-import argparse
+import abc
 import bisect
 import hashlib
 import itertools
@@ -19,20 +19,63 @@ from deepspeed_alst.atomic import publish, writing
 from deepspeed_alst.batch.documents import IGNORE
 from deepspeed_alst.corpus.build import Batch, Findings, encode_all
 from deepspeed_alst.corpus.encode import Encoder
-from deepspeed_alst.corpus.images import Images
-from deepspeed_alst.corpus.sources import Selection, Sources, is_hidden
+from deepspeed_alst.corpus.images import MODALITIES, Images, MediaFile
+from deepspeed_alst.corpus.sources import Selection, Sources
 
 _FORMAT = 2  # part of the cache's name, so a new format makes a new cache
 _OPEN_ROWS = 4096
 
 
-class PackedRows:
+class Rows(abc.ABC):
+    """Numbered rows to train on. `row_tokens` has their lengths, and `longest` that of the longest document or part."""
+
+    images: Images | None = None
+    summary: dict[str, Any]
+    row_tokens: np.ndarray
+    longest: int
+
+    def __len__(self) -> int:
+        return len(self.row_tokens)
+
+    @abc.abstractmethod
+    def locate(self, row: int) -> tuple["PackedRows", np.ndarray]:
+        """Returns the corpus that stores the row, and where each of its documents starts and stops there."""
+
+    @abc.abstractmethod
+    def describe(self) -> str: ...
+
+    @abc.abstractmethod
+    def largest_image(self) -> dict[str, Any]:
+        """Returns what the model takes, beside tokens, for the image or video that has the most, if there is one."""
+
+    def batch(self, rows: Sequence[int]) -> dict[str, Tensor]:
+        """Returns the rows end to end as one, with positions that restart at each document."""
+        located = [self.locate(row) for row in rows]
+        documents = [corpus.tokens[start:stop] for corpus, pieces in located for start, stop in pieces]
+        ids, labels = torch.from_numpy(np.concatenate(documents)).long().T
+        positions = torch.cat([torch.arange(len(document)) for document in documents])
+        batch = {"input_ids": ids[None], "labels": labels[None], "position_ids": positions[None]}
+        if self.images and (files := [file for corpus, pieces in located for file in corpus.files_in(pieces)]):
+            batch |= self.images.inputs(files, ids[None])
+        return batch
+
+    def document_lengths(self, rows: Sequence[int]) -> list[int]:
+        return [int(stop - start) for row in rows for start, stop in self.locate(row)[1]]
+
+    def order(self, seed: int, start: int) -> Iterator[int]:
+        """Yields rows without end, shuffled anew each epoch, from the `start`-th on. All ranks get the same."""
+        count = len(self.row_tokens)
+        epoch, place = divmod(start, count)
+        while True:
+            yield from map(int, np.random.default_rng([seed, epoch]).permutation(count)[place:])
+            epoch, place = epoch + 1, 0
+
+
+class PackedRows(Rows):
     """Rows of at most `max_length` tokens, made from `batches()` unless `cache` has them under `key`.
 
     The cache holds a copy of each image, so a run does not depend on files that may change.
     """
-
-    images: Images | None = None
 
     def __init__(
         self, cache: Path, key: Any, max_length: int, batches: Callable[[], Iterable[Batch]], facts: dict[str, Any]
@@ -45,58 +88,50 @@ class PackedRows:
                 if not self.folder.exists():
                     _build(batches(), max_length, self.folder, facts)
         self.summary = json.loads((self.folder / "summary.json").read_text())
-        self._tokens = np.memmap(self.folder / "tokens", np.int32, "r").reshape(-1, 2)
+        self.tokens = np.memmap(self.folder / "tokens", np.int32, "r").reshape(-1, 2)  # ids and labels
         self._pieces, self._row_edges = (np.load(self.folder / f"{name}.npy", "r") for name in ("pieces", "rows"))
+        lengths = np.diff(self._pieces)[:, 0]
+        self.row_tokens, self.longest = np.add.reduceat(lengths, self._row_edges[:-1]), int(lengths.max())
+        has_media = self.summary.get("images") or self.summary.get("videos")
+        # Each has its first and last token and byte, and its modality, which caches without videos may lack.
+        self._media = np.load(self.folder / "images.npy", "r") if has_media else np.empty((0, 5), np.int64)
+        self.largest_image_tokens = int(np.diff(self._media[:, :2]).max(initial=0))
 
-    def __len__(self) -> int:
-        return len(self._row_edges) - 1
+    def locate(self, row: int) -> tuple["PackedRows", np.ndarray]:
+        return self, self._pieces[self._row_edges[row] : self._row_edges[row + 1]]
 
-    @property
-    def longest(self) -> int:
-        """The most tokens that count their positions from one start."""
-        return int(np.diff(self._pieces).max())
+    def token_stream(self, size: int) -> Iterator[np.ndarray]:
+        """Yields the ids of all documents end to end, `size` at a time."""
+        for start in range(0, len(self.tokens), size):
+            yield self.tokens[start : start + size, 0]
 
     def describe(self) -> str:
         text = "Files: {files:,}. Documents: {documents:,}. Tokens: {tokens:,}. Rows: {rows:,}."
-        text += " Images: {images:,}." * bool(self.summary.get("images"))
+        if self.summary.get("images"):
+            text += " Images: {images:,}."
+        if self.summary.get("videos"):
+            text += " Videos: {videos:,}."
         if self.summary["split"]:
             text += " Documents longer than a row, and so split: {split:,}."
         if self.summary["unlabelled"]:
             text += " Documents or parts with nothing to predict, and so left out: {unlabelled:,}."
         return "\n".join([text.format(**self.summary), *(f"Warning: {note}" for note in self.summary.get("notes", ()))])
 
-    def batch(self, rows: Sequence[int]) -> dict[str, Tensor]:
-        """The rows end to end as one, with positions that restart at each document."""
-        pieces = np.concatenate([self._pieces[self._row_edges[row] : self._row_edges[row + 1]] for row in rows])
-        ids, labels = torch.from_numpy(np.concatenate([self._tokens[start:stop] for start, stop in pieces])).long().T
-        positions = torch.cat([torch.arange(stop - start) for start, stop in pieces])
-        batch = {"input_ids": ids[None], "labels": labels[None], "position_ids": positions[None]}
-        if self.images and (files := self._files(pieces)):
-            batch |= self.images.inputs(files, ids[None])
-        return batch
-
     def largest_image(self) -> dict[str, Any]:
-        """What the model takes, beside tokens, for the image that has the most. Empty if there is none."""
-        if not (self.images and self.summary.get("images")):
+        if not (self.images and len(self._media)):
             return {}
-        spans = np.load(self.folder / "images.npy", "r")[:, :2]
-        files = self._files(spans[[np.diff(spans).argmax()]])
-        return self.images.inputs(files, torch.empty(1, 0))
+        spans = self._media[:, :2]
+        return self.images.inputs(self.files_in(spans[[np.diff(spans).argmax()]]), torch.empty(1, 0))
 
-    def _files(self, pieces: np.ndarray) -> list[bytes]:
-        """Of the images in these pieces."""
-        if not self.summary.get("images"):
+    def files_in(self, pieces: np.ndarray) -> list[MediaFile]:
+        """Returns the images and videos whose tokens lie in these pieces."""
+        if not len(self._media):
             return []
-        index, files = np.load(self.folder / "images.npy", "r"), np.memmap(self.folder / "images", np.uint8, "r")
-        edges = np.searchsorted(index[:, 0], pieces)
-        return [files[start:stop].tobytes() for first, last in edges for start, stop in index[first:last, 2:]]
-
-    def order(self, seed: int, start: int) -> Iterator[int]:
-        """Rows without end, shuffled anew each epoch, from the `start`-th on. It does not depend on the ranks."""
-        epoch, place = divmod(start, len(self))
-        while True:
-            yield from map(int, np.random.default_rng([seed, epoch]).permutation(len(self))[place:])
-            epoch, place = epoch + 1, 0
+        content, files = np.memmap(self.folder / "images", np.uint8, "r"), []
+        for first, last in np.searchsorted(self._media[:, 0], pieces):
+            for start, stop, *modality in self._media[first:last, 2:]:
+                files.append(MediaFile(MODALITIES[modality[0] if modality else 0], content[start:stop].tobytes()))
+        return files
 
 
 class Corpus(PackedRows):
@@ -113,31 +148,14 @@ class Corpus(PackedRows):
         super().__init__(cache, key, max_length, lambda: encode_all(sources.records(), encoder, max_length), facts)
 
 
-def corpora(args: argparse.Namespace, encoder: Encoder, output_dir: Path) -> tuple[Corpus, Corpus | None]:
-    """For training and for evaluation, as the flags describe them."""
-    output = output_dir.resolve()
-    for name in (*args.data, *(args.eval_data or ())) if args.output_dir else ():
-        folder = Path(name).resolve()
-        if output.is_relative_to(folder) and not any(map(is_hidden, output.relative_to(folder).parts)):
-            raise ValueError(f"--output-dir lies in {name}, so its files would be read as data. Choose one outside.")
-    common = encoder, args.max_length, output_dir / "data"
-    training = Corpus(args.data, *common, Selection(args.split, args.subset))
-    if not args.eval_data:
-        return training, None
-    held_out = Selection(args.eval_split, args.subset if args.eval_data == args.data else None, for_evaluation=True)
-    evaluation = Corpus(args.eval_data, *common, held_out)
-    if evaluation.summary["checksum"] == training.summary["checksum"]:
-        evaluation.summary["notes"].append("This is the training data, so nothing is held out. See --eval-data.")
-    return training, evaluation
-
-
 def _build(batches: Iterable[Batch], max_length: int, folder: Path, facts: dict[str, Any]) -> None:
     partial = folder.with_suffix(".partial")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
     try:
         lengths, images, checksum, findings = _write_tokens(batches, partial)
-        counts = _write_rows(lengths, images, max_length, partial) | {"images": len(images)}
+        counts = _write_rows(lengths, images, max_length, partial)
+        counts |= {f"{name}s": int((images[:, 4] == number).sum()) for number, name in enumerate(MODALITIES)}
         if not counts["rows"]:
             raise ValueError(" ".join([f"There is nothing to predict in {facts['name']}.", *findings.sentences()]))
         summary = {**facts, **counts, "checksum": checksum, "bad_rows": findings.bad_rows}
@@ -149,7 +167,7 @@ def _build(batches: Iterable[Batch], max_length: int, folder: Path, facts: dict[
 
 
 def _write_tokens(batches: Iterable[Batch], folder: Path) -> tuple[np.ndarray, np.ndarray, str, Findings]:
-    """Returns the documents' lengths, each image's first and last token and byte, and a checksum of all."""
+    """Returns the documents' lengths, the index of images and videos, a checksum of all, and the findings."""
     lengths: list[int] = []
     checksum, findings, images, count = hashlib.sha256(), Findings(), [], 0
     with open(folder / "tokens", "wb") as out, open(folder / "images", "wb") as files:
@@ -161,11 +179,12 @@ def _write_tokens(batches: Iterable[Batch], folder: Path) -> tuple[np.ndarray, n
             for length in batch.lengths:
                 lengths.append(length if length >= 0 else lengths.pop() + ~length)
             for start, stop, image in batch.images:
-                images.append((count + start, count + stop, files.tell(), files.tell() + len(image)))
-                files.write(image)
-                checksum.update(image)
+                place = files.tell(), files.tell() + len(image.data)
+                images.append((count + start, count + stop, *place, MODALITIES.index(image.modality)))
+                files.write(image.data)
+                checksum.update(image.data)
             count += batch.tokens.size // 2
-    array, index = np.array(lengths, np.int64), np.array(images, np.int64).reshape(-1, 4)
+    array, index = np.array(lengths, np.int64), np.array(images, np.int64).reshape(-1, 5)
     checksum.update(array.tobytes())
     np.save(folder / "images.npy", index)
     return array, index, checksum.hexdigest(), findings

@@ -2,18 +2,33 @@
 
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from deepspeed_alst.batch.documents import IGNORE
-from deepspeed_alst.corpus.packing import Corpus
+from deepspeed_alst.corpus.mixture import Mixture
+from deepspeed_alst.corpus.packing import PackedRows
 
 _DOCUMENTS_SHOWN, _RUNS_SHOWN, _RUN_ENDS, _BAR = 3, 12, 60, 40
 
 
-def preview(corpus: Corpus, tokenizer: Any, max_length: int, rows: int, whole: bool) -> str:
+def preview_all(
+    training: Any, evaluation: Mapping[str, PackedRows], tokenizer: Any, max_length: int, rows: int, whole: bool
+) -> str:
+    if isinstance(training, Mixture):
+        parts = training.parts.items()
+        texts = [f"{name}:\n\n{preview(part, tokenizer, max_length, rows, whole)}" for name, part in parts]
+        texts.append(training.describe_shares())
+    else:
+        texts = [preview(training, tokenizer, max_length, rows, whole)]
+    for name, corpus in evaluation.items():
+        texts.append(f"Evaluation data: {name}\n\n{preview(corpus, tokenizer, max_length, 0, False)}")
+    return "\n\n".join(texts)
+
+
+def preview(corpus: PackedRows, tokenizer: Any, max_length: int, rows: int, whole: bool) -> str:
     """The first `rows`, then the figures. Unless `whole`, long rows and stretches of text are cut short."""
     summary, lines = corpus.summary, []
     for row in range(min(rows, len(corpus))):

@@ -19,7 +19,8 @@ _SPLIT_WORDS = {
     "test": "test|testing|eval|evaluation",
 }
 _HAVE_SPLITS = (*ROW_FILES, ".txt", ".text", ".raw", ".tokens")
-_PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
+_PICTURES: tuple[str, ...] = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
+_PICTURES += (".mp4", ".mkv", ".webm", ".mov", ".avi", ".m4v", ".mpg", ".mpeg")
 _METADATA = re.compile(r"(readme|licen[cs]e|citation|notice)(\.(md|txt|cff|bib|rst))?|dataset_infos?\.json", re.I)
 _CARD_KEYS = {"configs", "dataset_info", "task_categories", "size_categories", "pretty_name", "license", "language"}
 
@@ -83,14 +84,8 @@ class Sources:
             self.stamps += [name, split, *(stamp(Path(file["filename"])) for file in dataset.cache_files)]
 
     def _add_from_hub(self, name: str) -> None:
-        path, missing = Path(name), f"The data path {name} does not exist"
-        beside_a_folder = "/" in name and path.parent.is_dir()
-        if (
-            not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name)
-            or beside_a_folder
-            or file_type(path) in (*ROW_FILES, ".txt")
-        ):
-            raise ValueError(f"{missing}.")
+        check_path(name)
+        missing = f"The data path {name} does not exist"
         datasets = import_datasets(f"{missing}. If it is a data set on the hub")
         try:
             splits = datasets.get_dataset_split_names(name, self.selection.subset)
@@ -153,6 +148,15 @@ class Sources:
         elif not (wanted or for_evaluation or chosen == "train"):
             self.notes.append(f"{name}: its only split, {chosen}, is trained on.")
         return [chosen]
+
+
+def check_path(name: str) -> None:
+    """Raises if nothing has this path, and it cannot be the name of a data set on the hub."""
+    path = Path(name)
+    beside_a_folder = "/" in name and path.parent.is_dir()
+    is_hub_name = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) and file_type(path) not in (*ROW_FILES, ".txt")
+    if not path.exists() and (beside_a_folder or not is_hub_name):
+        raise ValueError(f"The data path {name} does not exist.")
 
 
 def visible_files(folder: Path) -> list[Path]:

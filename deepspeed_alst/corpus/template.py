@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from deepspeed_alst.corpus.messages import IMAGE, REASONING, Message
+from deepspeed_alst.corpus.messages import MARKS, REASONING, Message
 from deepspeed_alst.corpus.tokens import BREAK
 
 PROBE = "Zq7probe"
@@ -21,6 +21,8 @@ CALL: Message = {"role": "assistant", "tool_calls": [{"id": "call00001", "type":
 RESULT: Message = {"role": "tool", "name": "look_up", "tool_call_id": "call00001", "content": "Found"}
 OTHER_TEMPLATE = "or give another template with --chat-template"
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_PARTS = {mark: {"type": modality} for modality, mark in MARKS.items()}
+_MARK = re.compile(f"({'|'.join(_PARTS)})")
 _ESCAPED_BREAK = ascii(BREAK)[1:-1]
 
 
@@ -51,11 +53,9 @@ class ChatTemplate:
             message["reasoning"] = message[REASONING]
         if "tool_calls" not in message or self._empty_content:
             message.setdefault("content", "")
-        if IMAGE in message.get("content", ""):
-            pieces = filter(None, re.split(f"({IMAGE})", message["content"]))
-            message["content"] = [
-                {"type": "image"} if each == IMAGE else {"type": "text", "text": each} for each in pieces
-            ]
+        if _MARK.search(message.get("content", "")):
+            pieces = filter(None, _MARK.split(message["content"]))
+            message["content"] = [_PARTS.get(each) or {"type": "text", "text": each} for each in pieces]
         elif self._as_parts and "content" in message:
             message["content"] = [{"type": "text", "text": message["content"]}]
         if self._arguments_as_text and "tool_calls" in message:

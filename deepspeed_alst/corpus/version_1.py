@@ -31,7 +31,7 @@ _TEXT_PART = 1 << 20
 
 def corpora_of_version_1(
     args: argparse.Namespace, encoder: Encoder, output_dir: Path
-) -> tuple[PackedRows, PackedRows | None]:
+) -> tuple[PackedRows, dict[str, PackedRows]]:
     """Like `corpora`."""
     chosen = {key: getattr(args, key) for key in ("split", "subset", "eval_split")}
     chosen |= {key: value != getattr(DataOptions(), key) for key, value in vars(encoder.options).items()}
@@ -41,7 +41,8 @@ def corpora_of_version_1(
             "release. Drop the flag, or start a new run in another --output-dir."
         )
     common = encoder, args.max_length, output_dir / "data"
-    return _rows(args.data, *common), _rows(args.eval_data, *common) if args.eval_data else None
+    evaluation = {", ".join(args.eval_data): _rows(args.eval_data, *common)} if args.eval_data else {}
+    return _rows(args.data, *common), evaluation
 
 
 def _rows(names: Sequence[str], encoder: Encoder, max_length: int, cache: Path) -> PackedRows:

@@ -1,5 +1,6 @@
 """Answering TRL's fused head from ours. Its own calls the decoder directly, which would run unsharded."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,12 +18,15 @@ class FusedHead:
             raise ValueError(f"This trainer asks its head for {sorted(unknown)}. Use token_losses instead.")
         self._statistics = tuple(name for name in STATISTICS if name in options["outputs"])
         self._query = TokenQuery(Logprobs(options["temperature"], self._statistics))
+        self._has_routers = any(re.search("expert|router|moe", name) for name, _ in options["model"].named_parameters())
 
     def __call__(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not kwargs.pop(FLAG, False):
             return forward(*args, **kwargs)
         for name in (name for name in ("support_ids", "score_ids") if kwargs.get(name) is not None):
             raise ValueError(f"The {name} of TRL's fused head cannot be sharded. Use token_losses instead.")
+        if kwargs.get("output_router_logits") and not self._has_routers:
+            kwargs["output_router_logits"] = False  # TRL asks by the family, whose own balance loss would then fail.
         output = forward(*args, **{**kwargs, QUERY: self._query})
         shifted = kwargs.get("shift_labels")
         labels = kwargs["labels"][:, 1:] if shifted is None else shifted

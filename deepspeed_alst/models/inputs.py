@@ -18,10 +18,12 @@ from deepspeed_alst.models.media import TOKEN_TYPES
 from deepspeed_alst.models.parts import HeadKind
 from deepspeed_alst.models.queries import QUERY, TeacherQuery, TokenQuery
 from deepspeed_alst.models.rope_axes import rope_positions
+from deepspeed_alst.models.stand_ins import is_plain
 from deepspeed_alst.models.state import Findings
 from deepspeed_alst.models.tower import Tower
 from deepspeed_alst.parallel.groups import Topology
 from deepspeed_alst.trees import Opaque, tensors_in, with_tensors
+from deepspeed_alst.upstream.deepspeed import whole_shape
 from deepspeed_alst.upstream.torch import tree_leaves
 
 _CONSUMED = (
@@ -72,7 +74,8 @@ class ShardedInputs:
         self.padding_id = getattr(model.config.get_text_config(), "pad_token_id", None)
         parts = findings.parts
         if parts.head_kind is HeadKind.LANGUAGE:
-            self._read_targets(call, documents, settings.loss_reduction, getattr(parts.head, "out_features", None))
+            vocabulary = findings.get("vocabulary", lambda: _vocabulary(parts.head))
+            self._read_targets(call, documents, settings.loss_reduction, vocabulary)
         elif self.query is not None:
             raise ValueError(f"{type(model).__name__} has no language-model head, so no logits for each token.")
         elif parts.head_kind is not HeadKind.NONE:
@@ -191,6 +194,14 @@ def _options(model: PreTrainedModel, call: Mapping[str, Any], named: set[str]) -
             raise _cannot_shard(key)
         options[key] = with_tensors(value, [_unsharded(key) for _ in tensors_in(value)]) if holds_tensor else value
     return options
+
+
+def _vocabulary(head: torch.nn.Module) -> int | None:
+    """PEFT gives a tied copy of the head its sizes in the wrong order, so the weight is asked where it is plain."""
+    weight = getattr(head, "weight", None)
+    if weight is not None and is_plain(weight) and hasattr(head, "out_features"):
+        return whole_shape(weight)[0]
+    return getattr(head, "out_features", None)
 
 
 def _check_range(ids: Tensor, name: str, vocabulary: int | None, also: str) -> None:

@@ -7,15 +7,21 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.utils import cached_file
 
+from deepspeed_alst.models import rotary
+from deepspeed_alst.models.families import model_class
+
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
+_OLD_ROTARY_KEYS = ("rope_scaling", "rope_theta")  # as model cards still write them
 
 
 def load_model_config(
-    model: str, trust_remote_code: bool, overrides: Mapping[str, Any] | None = None
+    model: str, trust_remote_code: bool, overrides: Mapping[str, Any] | None = None, literally: bool = False
 ) -> PreTrainedConfig:
+    """Returns the config with `overrides`. Unless they are taken `literally`, the rotary settings are made to agree."""
     try:
         config = AutoConfig.from_pretrained(model, trust_remote_code=trust_remote_code)
     except (OSError, ValueError) as error:
@@ -25,7 +31,31 @@ def load_model_config(
             ) from None
         cause = "has no usable config.json" if Path(model).is_dir() else "is no folder, and did not load as a hub name"
         raise ValueError(f"--model {model} {cause}: {error}") from None
-    return _overridden(config, overrides) if overrides else config
+    if not overrides:
+        return config
+    try:
+        return _overridden(config, overrides, literally)
+    except ValueError as error:
+        raise ValueError(f"--config-overrides: {str(error).rstrip('.')}.") from None
+
+
+def with_context(config: PreTrainedConfig, length: int, method: str, trust_remote_code: bool) -> PreTrainedConfig:
+    """Returns the config with its rotary positions scaled to `length`."""
+    values, text = _values_of(config)
+    try:
+        rotary.extend(text, length, method)
+        wanted = copy.deepcopy(rotary.blocks_of(text))
+        extended = _rebuilt(config, values)
+        _check_scaling(extended, wanted, trust_remote_code)
+    except ValueError as error:
+        raise ValueError(f"--extend-context on {config.model_type}: {str(error).rstrip('.')}.") from None
+    return extended
+
+
+def positions_of(config: PreTrainedConfig) -> int | None:
+    """Returns the most tokens that the model takes in one document, if it has a limit."""
+    text = config.get_text_config()
+    return rotary.context_length({**text.to_dict(), rotary.POSITIONS: getattr(text, rotary.POSITIONS, None)})
 
 
 def source_file(model: str, name: str) -> Path | None:
@@ -49,41 +79,70 @@ def weights_checksum(model: str) -> str:
     return checksum.hexdigest()[:16]
 
 
-def _overridden(config: PreTrainedConfig, overrides: Mapping[str, Any]) -> PreTrainedConfig:
-    """Made anew, so that transformers checks the values and derives others from them."""
-    values, text_config = config.to_dict(), config.get_text_config()
-    inner = next((key for key in values if getattr(config, key, None) is text_config), None)
+def _overridden(config: PreTrainedConfig, overrides: Mapping[str, Any], literally: bool) -> PreTrainedConfig:
+    (values, text), before, given = _values_of(config), _values_of(config)[1], set[str]()
     for key, value in copy.deepcopy(dict(overrides)).items():
-        owner = values[inner] if inner and (key in values[inner] or key not in values) else values
-        key = text_config.attribute_map.get(key, key)
-        if key in ("rope_scaling", "rope_theta") and "rope_parameters" in owner:  # as model cards still write them
-            key, value = "rope_parameters", value if key == "rope_scaling" else {key: value}
-        if key not in owner:
+        owner = text if key in text or key not in values else values
+        key = config.get_text_config().attribute_map.get(key, key)
+        if key not in owner and key not in _OLD_ROTARY_KEYS:
             nearest = difflib.get_close_matches(key, owner, n=1, cutoff=0)[0]
-            raise ValueError(f"--config-overrides: the model's config has no {key}. The nearest key is {nearest}.")
-        owner[key] = _rotary(owner[key], value) if key == "rope_parameters" else _merged(owner[key], value)
+            raise ValueError(f"the model's config has no {key}. The nearest key is {nearest}")
+        if owner.get(key) is text and isinstance(value, dict):  # such as text_config
+            for inner_key, inner_value in value.items():
+                _override(text, inner_key, inner_value, literally)
+            given |= value.keys()
+        else:
+            _override(owner, key, value, literally)
+            given.add(key)
+    if not literally:
+        rotary.reconcile(text, before, rotary.POSITIONS in given)
+    return _rebuilt(config, values)
+
+
+def _override(owner: dict[str, Any], key: str, value: Any, literally: bool) -> None:
+    if key in _OLD_ROTARY_KEYS and "rope_parameters" in owner:
+        key, value = "rope_parameters", value if key == "rope_scaling" else {key: value}
+    elif key in _OLD_ROTARY_KEYS and key not in owner:
+        raise ValueError(f"the model's config has no {key}, as it has no rotary positions")
+    if key == "rope_parameters":
+        owner[key] = rotary.merge_blocks(owner.get(key), value, drops_stale_keys=not literally)
+    else:
+        owner[key] = _merged(owner.get(key), value)
+
+
+def _values_of(config: PreTrainedConfig) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the config as a dict, and the part of that dict which describes the language model."""
+
+    def text_in(owner: PreTrainedConfig, values: dict[str, Any]) -> dict[str, Any] | None:
+        if owner is config.get_text_config():
+            return values
+        inner = (key for key in values if isinstance(getattr(owner, key, None), PreTrainedConfig))
+        return next(filter(None, (text_in(getattr(owner, key), values[key]) for key in inner)), None)
+
+    values = config.to_dict()
+    return values, text_in(config, values) or values
+
+
+def _rebuilt(config: PreTrainedConfig, values: dict[str, Any]) -> PreTrainedConfig:
+    """The config is made anew, so that transformers checks the values and derives others from them."""
     try:
         return type(config).from_dict(values)
     except Exception as error:  # Each validator has errors of its own.
-        raise ValueError(f"--config-overrides: transformers refuses the result: {error}") from None
+        raise ValueError(f"transformers refuses the result: {error}") from None
 
 
-def _rotary(old: Any, new: Any) -> Any:
-    if not isinstance(new, dict):
-        raise ValueError('--config-overrides: give rope_parameters as an object, such as {"rope_type": "default"}.')
-    if old and all(isinstance(each, dict | None) for each in old.values()):
-        if new.keys() - old.keys():
-            raise ValueError(
-                "--config-overrides: this model has rope_parameters for each type of layer. "
-                f"Put yours under {' or '.join(old)}."
-            )
-        return old | {kind: _rotary(old[kind], each) for kind, each in new.items()}
-    if "type" in new:
-        new["rope_type"] = new.pop("type")
-    merged = {key: value for key, value in (old or {}).items() if key != "type"} | new
-    if "factor" in new and merged.get("rope_type", "default") == "default":
-        raise ValueError('--config-overrides: a rotary factor needs a rope_type, such as "yarn" or "linear".')
-    return merged
+def _check_scaling(config: PreTrainedConfig, wanted: Mapping[Any, Any], trust_remote_code: bool) -> None:
+    """Some families rewrite their rotary settings, and some have settings that no module reads."""
+    blocks = rotary.blocks_of(config.get_text_config().to_dict())
+    if any(blocks[kind].get(key) != value for kind in wanted for key, value in wanted[kind].items()):
+        raise ValueError("this family sets its rotary scaling itself. Give your own with --config-overrides")
+    try:
+        with torch.device("meta"):
+            model = model_class(config).from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
+    except Exception as error:
+        raise ValueError(f"this family cannot be built with scaled positions ({error})") from None
+    if not any(hasattr(module, "rope_type") for module in model.get_decoder().modules()):
+        raise ValueError("no module of this model reads its rotary settings. Leave the flag out")
 
 
 def _merged(old: Any, new: Any) -> Any:

@@ -3,6 +3,7 @@
 import math
 
 from deepspeed_alst.attention.heads import HeadSplit
+from deepspeed_alst.attention.sharded import MaskSpec
 from deepspeed_alst.config import Settings
 from deepspeed_alst.planner.ledger import Counts
 from deepspeed_alst.planner.profile import AttentionShape
@@ -72,7 +73,7 @@ class AttentionCosts:
 
     def _counts(self, direction: str, times: float, exchanged: float, circulated: float) -> Counts:
         shape, counts = self._shape, Counts()
-        pairs = self._documents * self._visible_pairs() / self._ring
+        pairs = self._documents * visible_pairs(shape.mask, math.ceil(self._length / self._documents)) / self._ring
         is_long = shape.long_kernel and not shape.mask.window and self._rows >= _SHORTEST_LONG_BLOCK
         kernel = shape.long_kernel if is_long else shape.general_kernel
         precision = "fp32 " if self._item >= _FP32 else ""
@@ -92,14 +93,14 @@ class AttentionCosts:
             counts.sent[self._size] += circulated * (self._ring - 1)
         return counts
 
-    def _visible_pairs(self) -> float:
-        """Counts the pairs of a query and a key in one document."""
-        mask, length = self._shape.mask, math.ceil(self._length / self._documents)
-        if mask.chunk:
-            whole_chunks, rest = divmod(length, mask.chunk)
-            return whole_chunks * _triangle(mask.chunk) + _triangle(rest)
-        window = min(mask.window or length, length)
-        return _triangle(window) + (length - window) * window
+
+def visible_pairs(mask: MaskSpec, length: int) -> float:
+    """Counts the pairs of a query and a key in one document."""
+    if mask.chunk:
+        whole_chunks, rest = divmod(length, mask.chunk)
+        return whole_chunks * _triangle(mask.chunk) + _triangle(rest)
+    window = min(mask.window or length, length)
+    return _triangle(window) + (length - window) * window
 
 
 def _triangle(tokens: int) -> float:

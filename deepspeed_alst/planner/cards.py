@@ -26,6 +26,7 @@ class Card:
     bandwidth: float
     nvlink: float
     pcie: float
+    peak: float = 0  # the data sheet's rate for dense products in bf16
 
     def rate(self, kernel: str) -> float:
         """FLOP/s of a key of `Counts.flops`, such as "products" or "cudnn backward"."""
@@ -81,11 +82,12 @@ _H100 = Card(
     bandwidth=2.5e12,
     nvlink=300e9,
     pcie=40e9,
+    peak=989,
 )
 CARDS = {
     card.name: card
     for card in (
-        Card("A100", (8, 0), 80 * GIB, 232, 13, {"torch_flash": (228, 196)}, 1.5e12, 200e9, 20e9),
+        Card("A100", (8, 0), 80 * GIB, 232, 13, {"torch_flash": (228, 196)}, 1.5e12, 200e9, 20e9, peak=312),
         _H100,
         replace(_H100, name="H200", memory=141 * GIB, bandwidth=3.6e12),
         Card(
@@ -98,6 +100,7 @@ CARDS = {
             bandwidth=6.0e12,
             nvlink=600e9,
             pcie=40e9,
+            peak=2250,
         ),
     )
 }

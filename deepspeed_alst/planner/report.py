@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from deepspeed_alst.config import SECTION, read_settings
+from deepspeed_alst.models.loading import positions_of
 from deepspeed_alst.planner.advice import LENGTH_STEP, LONGEST, fastest_config, fewest_gpus, longest_length, suggestions
 from deepspeed_alst.planner.cards import GIB
 from deepspeed_alst.planner.estimate import Cluster, Estimator
@@ -83,7 +84,7 @@ def assess(estimator: Estimator, config: Mapping[str, Any], length: int) -> dict
 
 
 def model_positions(estimator: Estimator) -> int | None:
-    return getattr(estimator.model_config.get_text_config(), "max_position_embeddings", None)
+    return positions_of(estimator.model_config)
 
 
 def verdict(answer: Mapping[str, Any], cluster: Cluster) -> str:
@@ -152,7 +153,7 @@ def _summary(answer: Mapping[str, Any], cluster: Cluster) -> list[str]:
     if positions and answer["length"] > positions:
         lines.append(
             f"The model has only {positions:,} positions. Packed shorter documents are fine, but one of "
-            f"{answer['length']:,} tokens needs scaled rotary positions: see --config-overrides."
+            f"{answer['length']:,} tokens needs scaled rotary positions: train with --extend-context."
         )
     return lines
 

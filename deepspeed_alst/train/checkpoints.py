@@ -6,6 +6,7 @@ import io
 import re
 import shutil
 import zipfile
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -38,11 +39,11 @@ class Checkpoints:
             state, fault = None, None
             with raise_on_all_ranks(self._world):
                 try:
-                    state = self._checked(self._path(step))
+                    state = self.checked(self.path(step))
                 except NewerFormatError:
                     raise
                 except Exception as error:  # A damaged file can fail in any way.
-                    fault = f"{self._path(step)} is damaged ({error})."
+                    fault = f"{self.path(step)} is damaged ({error})."
             if (fault := next(filter(None, gather_objects(fault, self._world)), None)) is None:
                 return state, faults
             faults.append(fault)
@@ -67,8 +68,11 @@ class Checkpoints:
                 if self._world.rank == 0:
                     shutil.rmtree(partial, ignore_errors=True)
                     (partial / ENGINE).mkdir(parents=True)
-            with patch_attribute(engine.checkpoint_engine, "save", write_and_go_on):
-                engine.save_checkpoint(partial, ENGINE, save_latest=False)
+            with (
+                patch_attribute(engine.checkpoint_engine, "save", write_and_go_on),
+                _without_frozen_weights(engine) as is_adapter,
+            ):
+                engine.save_checkpoint(partial, ENGINE, save_latest=False, exclude_frozen_parameters=is_adapter)
             with raise_on_all_ranks(self._world), writing(self.folder):
                 if errors:
                     raise errors[0]
@@ -77,9 +81,9 @@ class Checkpoints:
                 if self._world.rank == 0:
                     sizes = {path.name: path.stat().st_size for path in sorted((partial / ENGINE).glob("*.pt"))}
                     replace(state, sizes=sizes).write(partial)
-                    publish(partial, self._path(state.step))
+                    publish(partial, self.path(state.step))
                     for step in self._steps()[: -self._keep]:
-                        discard(self._path(step))
+                        discard(self.path(step))
         except OSError:
             shutil.rmtree(partial, ignore_errors=True)
             raise
@@ -89,13 +93,14 @@ class Checkpoints:
 
         Newer checkpoints are damaged. They are renamed, so that they take no whole one's place among those kept.
         """
-        folder, tag = self._path(state.step), ENGINE
+        folder, tag = self.path(state.step), ENGINE
         if engine.load_universal_checkpoint():
             tag = "universal"
             with raise_on_all_ranks(self._world), writing(folder), FileLock(folder / "lock"):
                 if not (folder / tag).exists():
                     _convert(folder / ENGINE, folder / tag)
-        if engine.load_checkpoint(str(folder), tag, load_lr_scheduler_states=False)[0] is None:
+        options = {"load_lr_scheduler_states": False, "load_module_strict": not hasattr(engine.module, "peft_config")}
+        if engine.load_checkpoint(str(folder), tag, **options)[0] is None:
             raise ValueError(f"{folder} lacks DeepSpeed's files. Remove it to resume from the checkpoint before.")
         # ZeRO-3's universal loader gives all groups one tensor for their step, which each would then advance.
         for values in engine.basic_optimizer.state.values():
@@ -104,9 +109,9 @@ class Checkpoints:
         with raise_on_all_ranks(self._world):
             for step in self._steps() if self._world.rank == 0 else ():
                 if step > state.step:
-                    publish(self._path(step), self._path(step).with_suffix(".damaged"))
+                    publish(self.path(step), self.path(step).with_suffix(".damaged"))
 
-    def _checked(self, folder: Path) -> RunState:
+    def checked(self, folder: Path) -> RunState:
         """The ranks share the work of reading all files against their checksums."""
         files = sorted((folder / ENGINE).glob("*.pt"))
         for path in files[self._world.rank :: self._world.size]:
@@ -130,8 +135,25 @@ class Checkpoints:
         names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.folder.glob("step-*"))
         return sorted(int(name[1]) for name in names if name)
 
-    def _path(self, step: int) -> Path:
+    def path(self, step: int) -> Path:
         return self.folder / f"step-{step}"
+
+
+@contextlib.contextmanager
+def _without_frozen_weights(engine: Any) -> Iterator[bool]:
+    """Yields whether the model has adapters. DeepSpeed can then leave out its frozen weights, but misses tied ones."""
+    weights = engine.module.named_parameters(remove_duplicate=False)
+    frozen = {name for name, weight in weights if not weight.requires_grad}
+    if not hasattr(engine.module, "peft_config"):
+        yield False
+        return
+
+    def drop(module: Any, state: dict[str, Tensor], *details: Any) -> None:
+        for name in frozen:
+            state.pop(name, None)
+
+    with engine.module.register_state_dict_post_hook(drop):
+        yield True
 
 
 def _convert(source: Path, target: Path) -> None:

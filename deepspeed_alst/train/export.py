@@ -1,10 +1,7 @@
-"""Saving the trained model for plain transformers."""
+"""Saving the trained model: the source that it began from, with trained values."""
 
-import json
 import shutil
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,51 +10,50 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from deepspeed_alst.atomic import publish, writing
-from deepspeed_alst.corpus.encode import Encoder
-from deepspeed_alst.models.loading import source_file
+from deepspeed_alst.models.source_files import GENERATION
 from deepspeed_alst.parallel.collectives import raise_on_all_ranks
 from deepspeed_alst.parallel.groups import Group
-
-_GENERATION = "generation_config.json"
-_KEPT = (
-    *(_GENERATION, "preprocessor_config.json", "processor_config.json"),
-    *("video_preprocessor_config.json", "audio_tokenizer_config.json"),
-)
+from deepspeed_alst.train.companions import Companions
+from deepspeed_alst.train.run_state import dtype_name
+from deepspeed_alst.train.source_weights import SourceWeights
 
 
-@dataclass(frozen=True)
-class Companions:
-    """What is saved beside the weights. It is read before training, so that the end depends on no download."""
+class ModelWriter:
+    """Writes a model's folder on one rank. `model` has just been loaded from `source`, and has no adapters yet."""
 
-    tokenizer: Any
-    files: dict[str, bytes]
-    new_stops: Sequence[int]
+    def __init__(self, source: str, model: Any, companions: Companions) -> None:
+        self._companions, self._dtype = companions, dtype_name(model.dtype)
+        # Trained values have no quantized layout to go back to, so transformers saves such a model its own way.
+        self._weights = None if companions.is_quantized else SourceWeights(source, model)
 
-    @classmethod
-    def read(cls, encoder: Encoder, new_stops: Sequence[int]) -> "Companions":
-        names = [*_KEPT, *["chat_template.json"] * (not encoder.options.chat_template)]
-        files = {name: path.read_bytes() for name in names if (path := source_file(encoder.model, name))}
-        return cls(encoder.tokenizer, files, new_stops)
+    def write(self, model: Any, state: dict[str, Tensor], is_untied: bool, folder: Path) -> None:
+        if self._weights is None:
+            self._companions.write(folder)
+            if is_untied:
+                model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+            model.generation_config = GenerationConfig()  # transformers loads some that it refuses to save.
+            model.save_pretrained(folder, state_dict=state)
+            self._companions.write(folder, only=GENERATION)
+            return
+        has_other_dtypes = self._weights.write(state, folder)
+        self._companions.describe_weights(self._dtype if has_other_dtypes else None, is_untied)
+        self._companions.write(folder)
 
-    def write(self, folder: Path) -> None:
-        if self.tokenizer is not None:
-            self.tokenizer.save_pretrained(folder)
-        for name, content in self.files.items():
-            (folder / name).write_bytes(content)
-        if self.new_stops:
-            values = json.loads((folder / _GENERATION).read_bytes())
-            stops = values.get("eos_token_id", self.tokenizer.eos_token_id)
-            values["eos_token_id"] = [*([stops] if isinstance(stops, int) else stops or ()), *self.new_stops]
-            values.pop("_from_model_config", None)
-            (folder / _GENERATION).write_text(json.dumps(values, indent=2))
+    def write_adapter(self, model: Any, state: dict[str, Tensor], folder: Path, published_as: Path) -> None:
+        """An adapter names its base model and cannot change its config. So a changed config gets a base of its own."""
+        if self._companions.has_other_config and self._weights:
+            self._companions.write(folder / "base")
+            self._weights.link(folder / "base")
+            model.active_peft_config.base_model_name_or_path = str(published_as.absolute() / "base")
+        model.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
 
 
-def save_final(model: Any, companions: Companions | None, folder: Path, world: Group) -> None:
-    """Collective. The rank with `companions` writes.
+def save_model(model: Any, writer: ModelWriter | None, folder: Path, world: Group) -> None:
+    """All ranks call this, and one has a `writer`.
 
     LoRA adapters are saved in `adapter`, and merged into the model, which cannot be trained after.
     """
-    partial, is_writer = folder.with_suffix(".partial"), companions is not None
+    partial, is_writer = folder.with_name(f"{folder.name}.partial"), writer is not None
     adapter, adapted, untied = None, model, {}
     if hasattr(model, "peft_config"):
         adapter = _whole_state(model, is_writer, only_trainable=True)
@@ -69,16 +65,12 @@ def save_final(model: Any, companions: Companions | None, folder: Path, world: G
         if ".lora_" not in name
     }
     with raise_on_all_ranks(world), writing(folder.parent, partial):
-        if companions is not None:
+        if writer is not None:
             shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir(parents=True)
             if adapter is not None:
-                adapted.save_pretrained(partial / "adapter", state_dict=adapter, save_embedding_layers=False)
-            if untied:
-                model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
-            if _GENERATION in companions.files:  # transformers loads some that it refuses to save.
-                model.generation_config = GenerationConfig()
-            model.save_pretrained(partial, state_dict=state)
-            companions.write(partial)
+                writer.write_adapter(adapted, adapter, partial / "adapter", folder / "adapter")
+            writer.write(model, state, bool(untied), partial)
             publish(partial, folder)
 
 

@@ -3,7 +3,9 @@
 import argparse
 import copy
 import itertools
+import math
 import re
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ from transformers.utils import is_accelerate_available
 
 from deepspeed_alst.config import read_settings
 from deepspeed_alst.models.families import EXACT, media_verdict, model_class
-from deepspeed_alst.models.lora import Lora
+from deepspeed_alst.models.loading import load_model_config, with_context
 from deepspeed_alst.models.parts import language_model
 from deepspeed_alst.models.tower import Tower
 from deepspeed_alst.upstream.deepspeed import whole_shape
@@ -23,35 +25,39 @@ from deepspeed_alst.upstream.patching import raised_inside
 _POSITION_TABLE = re.compile(r"wpe|positions?_emb|embed_positions|pos_encoding")
 
 
+def trained_config(args: argparse.Namespace, first_version: int) -> PreTrainedConfig:
+    """Returns the model's config with the flags' changes. `first_version` is the format in which the run began."""
+    config = load_model_config(args.model, args.trust_remote_code, args.config_overrides, literally=first_version < 5)
+    if args.extend_context:
+        return with_context(config, args.max_length, args.extend_context, args.trust_remote_code)
+    return config
+
+
 def load_model(
     args: argparse.Namespace,
     model_config: PreTrainedConfig,
-    config: dict[str, Any],
+    config: dict[str, Any] | None,
     dtype: torch.dtype,
     is_whole: bool = True,
-) -> nn.Module:
-    """Under ZeRO-3 no rank holds it whole, if accelerate is installed."""
-    lora = Lora.from_flags(args)
+) -> Any:
+    """If the DeepSpeed `config` has ZeRO-3 and accelerate is installed, no rank holds the model whole."""
     # transformers partitions while this object lives.
-    partitioning = HfDeepSpeedConfig(config) if is_accelerate_available() else None
+    partitioning = HfDeepSpeedConfig(config) if config and is_accelerate_available() else None
+    loader = model_class(model_config) if is_whole else AutoModelForCausalLM
     try:
-        model = (
-            (model_class(model_config) if is_whole else AutoModelForCausalLM)
-            .from_pretrained(
-                args.model,
-                config=copy.deepcopy(model_config),
-                dtype=dtype,
-                attn_implementation=args.attn_implementation,
-                trust_remote_code=args.trust_remote_code,
-            )
-            .train()
+        model = loader.from_pretrained(
+            args.model,
+            config=copy.deepcopy(model_config),
+            dtype=dtype,
+            attn_implementation=args.attn_implementation,
+            trust_remote_code=args.trust_remote_code,
         )
     except Exception as error:
         if message := _why_not_loaded(error, args):
             raise ValueError(message) from None
         raise
     del partitioning
-    return (lora.applied_to(model) if lora else model).train()
+    return model.train()
 
 
 def _why_not_loaded(error: Exception, args: argparse.Namespace) -> str | None:
@@ -73,12 +79,14 @@ def _why_not_loaded(error: Exception, args: argparse.Namespace) -> str | None:
     return None
 
 
-def set_up_tower(model: nn.Module, reads: bool, trains: bool, frozen: bool, config: dict[str, Any]) -> None:
-    """For data that `reads` images, and `trains` on them. Without those, weight decay alone would change the tower."""
+def set_up_tower(model: nn.Module, reads: Collection[str], trains: bool, frozen: bool, config: dict[str, Any]) -> None:
+    """The data `reads` these modalities, and `trains` on some. Otherwise weight decay alone would change the tower."""
     inner = language_model(model)
-    tower, verdict = Tower.of(inner), media_verdict(inner, "image")
-    if reads and verdict != EXACT and not read_settings(config).allow_unverified_model:
-        raise ValueError(f"--model is not known to train exactly on images: {verdict}. Train it on text.")
+    tower = Tower.of(inner)
+    for modality in reads:
+        verdict = media_verdict(inner, modality)
+        if not verdict.startswith(EXACT) and not read_settings(config).allow_unverified_model:
+            raise ValueError(f"--model is not known to train exactly on {modality}s: {verdict}. Train it on text.")
     if frozen and not (tower and tower.stacks):
         raise ValueError("--model has no vision tower with layers of its own. Leave out --freeze-tower.")
     for module in () if not tower else tower.modules if not trains else tower.stacks * frozen:
@@ -99,3 +107,9 @@ def check_positions(model: Any, longest: int) -> None:
                 f"--model has a table of only {limit:,} positions, and a document has {longest:,} tokens. "
                 f"Pass --max-length {limit} or less."
             )
+
+
+def count_weights(model: nn.Module) -> str:
+    sizes = [(math.prod(whole_shape(weight)), weight.requires_grad) for weight in model.parameters()]
+    trained, total = sum(size for size, is_trained in sizes if is_trained), sum(size for size, _ in sizes)
+    return f"Trained weights: {trained:,} of {total:,}, or {trained / total:.2%}."

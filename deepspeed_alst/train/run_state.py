@@ -10,8 +10,9 @@ import torch
 
 from deepspeed_alst.config import load_config, weight_dtype
 
-VERSION = 4
+VERSION = 5
 FILE = "run_state.json"
+WEIGHTS = "the checksum of the weights of --model"  # its name among the fixed values
 ENGINE = "engine"  # the folder of DeepSpeed's files
 
 
@@ -29,9 +30,13 @@ class RunState:
     fixed: dict[str, Any]  # what a resumed run must share, by the name that a user would change it under
     dtype: str  # in which the weights are loaded
     date: str | None = None  # that chat templates print
-    # A run keeps the labels, optimizer groups, model class and dropout masks that it began with.
+    # A run keeps the labels, optimizer groups, model class, dropout masks, adapters and pictures that it began with.
     first_version: int = VERSION
     sizes: dict[str, int] = field(default_factory=dict)  # of DeepSpeed's files
+    # With these, a checkpoint can be exported without the run's flags.
+    model: str | None = None
+    chat_template: str | dict[str, str] | None = None  # in place of the model's own
+    new_stops: list[int] = field(default_factory=list)
 
     @classmethod
     def read(cls, folder: Path) -> "RunState":
@@ -48,6 +53,10 @@ class RunState:
         (folder / FILE).write_text(json.dumps({"version": VERSION, **asdict(self)}, indent=2))
 
     def check_same_run(self, fixed: dict[str, Any]) -> None:
+        if self.first_version < 5:
+            for flag in ("--extend-context", "--weights", "--processor-kwargs"):
+                if fixed.get(flag):
+                    raise ValueError(f"Cannot resume: the run began without {flag}. Start a new run from its `final`.")
         for name in (name for name in fixed if self.fixed.get(name, fixed[name]) != fixed[name]):
             raise ValueError(
                 f"Cannot resume: {name} was {self.fixed[name]!r} and is now {fixed[name]!r}. "

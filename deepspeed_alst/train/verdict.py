@@ -1,46 +1,61 @@
-"""Asking the planner whether this run fits the machine that it is on, before any weight is loaded."""
+"""What the planner says of this run on the machine that it is on, before any weight is loaded."""
 
 import argparse
 import copy
 import math
 import os
 import shutil
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from transformers import PreTrainedConfig
 
-from deepspeed_alst.config import read_settings
-from deepspeed_alst.corpus.packing import PackedRows
+from deepspeed_alst.config import compute_dtype, read_settings
+from deepspeed_alst.corpus.packing import Rows
 from deepspeed_alst.models.families import model_class
 from deepspeed_alst.models.lora import Lora
+from deepspeed_alst.models.media import PIXELS
 from deepspeed_alst.models.tower import Tower
 from deepspeed_alst.planner.cards import card_named
 from deepspeed_alst.planner.estimate import Cluster, Estimator
 from deepspeed_alst.planner.free_memory import free_on_host
 from deepspeed_alst.planner.report import assess, verdict
+from deepspeed_alst.planner.utilization import model_flops
 
 
-def plan_verdict(
+class Forecast(NamedTuple):
+    """`text` says whether the run fits. On a known card, `utilization` gives a step's MFU."""
+
+    text: str
+    utilization: Callable[[Sequence[int], float], float] | None = None  # of its documents' lengths and its seconds
+
+
+def forecast(
     args: argparse.Namespace,
     model: PreTrainedConfig,
     config: Mapping[str, Any],
     ranks: int,
     per_node: int,
-    corpus: PackedRows,
-) -> str:
+    corpus: Rows,
+) -> Forecast:
     """It is a prediction, so it never stops the run."""
     try:
-        cluster = _this_cluster(ranks, per_node, read_settings(config).activation_offload.nvme_path)
+        settings = read_settings(config)
+        cluster = _this_cluster(ranks, per_node, settings.activation_offload.nvme_path)
         patches = _patches(model, corpus.largest_image(), args.trust_remote_code)
         estimator = Estimator(copy.deepcopy(model), cluster, Lora.from_flags(args), patches)
         answer = assess(estimator, config, args.max_length)
+        profile = estimator.meta_model(compute_dtype(config)).profile(settings)
     except Exception as error:
-        return f"Plan: none could be made. {type(error).__name__}: {error}"
+        return Forecast(f"Plan: none could be made. {type(error).__name__}: {error}")
     cure = "" if answer["fits"] else " `deepspeed-alst plan` lists the changes that would fit more."
     images = f" That is for rows full of images of {patches:,} patches, the most in the data." if patches else ""
-    return f"Plan: {verdict(answer, cluster)}{images}{cure}"
+    text = f"Plan: {verdict(answer, cluster)}{images}{cure}"
+    if cluster.card is None:
+        return Forecast(text)
+    peak = 1e12 * cluster.card.peak * ranks
+    return Forecast(text, lambda lengths, seconds: model_flops(profile, lengths) / seconds / peak)
 
 
 def _patches(config: PreTrainedConfig, image: Mapping[str, Any], trust_remote_code: bool) -> int | None:
@@ -50,7 +65,8 @@ def _patches(config: PreTrainedConfig, image: Mapping[str, Any], trust_remote_co
     with torch.device("meta"):
         model = model_class(config).from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
     tower = Tower.of(model)
-    return max(tower.items("image", image, torch.empty(0)).patches) if tower else None
+    modality = "image" if PIXELS["image"] in image else "video"
+    return max(tower.items(modality, image, torch.empty(0)).patches) if tower else None
 
 
 def _this_cluster(ranks: int, per_node: int, offload_folder: str | None) -> Cluster:

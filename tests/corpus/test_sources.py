@@ -6,7 +6,8 @@ from unittest import mock
 import datasets
 import pytest
 
-from deepspeed_alst.corpus.packing import Corpus, corpora
+from deepspeed_alst.corpus.mixture import corpora
+from deepspeed_alst.corpus.packing import Corpus
 from deepspeed_alst.corpus.sources import Selection
 from deepspeed_alst.train.arguments import parse
 from tests.corpus.rows import CHAT, ROWS, everything, lines
@@ -135,4 +136,5 @@ def test_a_run_reads_no_output_and_knows_what_is_not_held_out(encoder, folder, t
 
     with pytest.raises(ValueError, match="--output-dir lies in"):
         both(data / "out")
-    assert ["nothing is held out" in each.describe() for each in both(data / ".out")] == [False, True]
+    training, evaluation = both(data / ".out")
+    assert ["nothing is held out" in each.describe() for each in (training, *evaluation.values())] == [False, True]

@@ -19,6 +19,7 @@ from deepspeed_alst.planner.meta_model import build_on_meta
 from deepspeed_alst.runtime import budget
 from deepspeed_alst.train import __main__ as command
 from deepspeed_alst.train import verdict
+from deepspeed_alst.train.source_weights import SourceWeights
 from mock_h100.card import card
 from mock_h100.triton_tuning import take_first_configs
 from mock_h100.values import SMALL, Values
@@ -90,9 +91,7 @@ def _run(folder, config, tokens, liger=False, hub_kernels="0"):
         mock.patch("sys.argv", ["train", *flags, f"--max-length={tokens}", "--steps=2"]),
         mock.patch.object(budget, "free_on_host", host),
         mock.patch.object(verdict, "free_on_host", host),
-        mock.patch(
-            "transformers.modeling_utils.safe_save_file", lambda weights, path, metadata: open(path, "w").close()
-        ),
+        mock.patch.object(SourceWeights, "write", return_value=False),
         Values(SMALL),
         recorded_steps() as records,
     ):
@@ -118,6 +117,7 @@ def test_the_command_trains_on_the_tuned_path(tmp_path, config, name, write, tok
     assert f"Plan: {tokens:,} tokens fit" in said and "runs on cudnn for long documents, and torch_flash" in said
     assert not warned and "Saved out/final" in said and (tmp_path / "out/final/config.json").exists()
     assert all(map(math.isfinite, metrics(tmp_path / "out"))) and metrics(tmp_path / "out", "skipped_steps") == [0, 0]
+    assert all(mfu > 0 for mfu in metrics(tmp_path / "out", "mfu"))
     assert bool(triton_launches) == (liger or name == "Qwen3.5-9B")
     lengths = [length for length in tuned.values() if length]
     assert all(length >= 4096 for length in lengths) and bool(lengths) == (name == "Qwen3.5-9B")

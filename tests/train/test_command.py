@@ -6,6 +6,7 @@ import io
 import itertools
 import json
 import math
+import time
 import types
 from unittest import mock
 
@@ -47,6 +48,10 @@ def test_run_equals_plain_transformers(ranks, tmp_path, world, stage, section):
     first, second, last = metrics(tmp_path / "run", "eval_loss")
     assert first is None and second != last
     assert last == pytest.approx(oracle_loss(plain, [corpus.batch(range(len(corpus)))]).item(), rel=1e-4)
+    rows = list(itertools.islice(corpus.order(0, 0), 12))
+    assert metrics(tmp_path / "run", "total_tokens")[-1] == corpus.batch(rows)["input_ids"].numel()
+    assert metrics(tmp_path / "run", "epoch")[-1] == 12 / len(corpus)
+    assert time.time() - 600 < min(metrics(tmp_path / "run", "time")) < max(metrics(tmp_path / "run", "time"))
     assert list(tmp_path.glob("csv_monitor/**/*eval_loss.csv")) and list(tmp_path.glob("tensorboard/**/events*"))
 
 
@@ -119,7 +124,13 @@ def test_what_the_libraries_refuse_is_a_message(ranks, tmp_path):
         ({"scheduler": {"type": "WarmupLR", "params": {"total_num_steps": 9}}}, "WarmupLR.__init__() got an unexp"),
         ({"compile": {"backend": "inductor"}}, "1 validation error for CompileConfig"),
     ]:
-        fails_everywhere(ranks(2), f"Change --deepspeed_config: {cause}", run, flags(tmp_path, "a", top=top))
+        fails_everywhere(
+            ranks(2), f"Change --deepspeed_config: {cause}", _without_loading, flags(tmp_path, "a", top=top)
+        )
+    for flag in ("--data", "--eval-data"):
+        fails_everywhere(
+            ranks(2), "typo.jsonl does not exist", _without_loading, flags(tmp_path, "a", flag, "typo.jsonl")
+        )
     wider = flags(tmp_path, "a", '--config-overrides={"intermediate_size": 7}')
     fails_everywhere(ranks(2), "other shapes than its config", run, wider)
     if not is_flash_attn_2_available() and not is_kernels_available():
@@ -135,6 +146,11 @@ def test_a_table_of_positions_limits_documents(family, is_refused):
     check_positions(model, 16)
     with pytest.raises(ValueError, match="--max-length 16 or less") if is_refused else contextlib.nullcontext():
         check_positions(model, 17)
+
+
+def _without_loading(argv):
+    with mock.patch("deepspeed_alst.train.setup.load_model", side_effect=AssertionError("The model was loaded.")):
+        run(argv)
 
 
 def _output_before_loading(argv, memory):

@@ -1,16 +1,18 @@
-"""What the training command leaves in `final`."""
+"""What the training command leaves in `final`, and what `export` makes of a checkpoint."""
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
-from peft import PeftModel
+from peft import AutoPeftModelForCausalLM, PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from tests.commands import corpus_of, flags, metrics, run
+from deepspeed_alst.cli import main
+from tests.commands import corpus_of, flags, metrics, run, tensors_in_files
 from tests.corpus.rows import CHAT, lines
-from tests.harness import oracle_loss
+from tests.harness import build, oracle_loss, tiny
 
 load = AutoModelForCausalLM.from_pretrained
 
@@ -54,3 +56,64 @@ def test_files_beside_the_weights(ranks, tmp_path, model_folder):
     generation = GenerationConfig.from_pretrained(final)
     assert (generation.eos_token_id, generation.temperature) == ([2, 0], 0.6)
     assert AutoTokenizer.from_pretrained(final).chat_template == template
+
+
+def test_every_file_that_a_config_names_is_kept_and_no_data(ranks, tmp_path):
+    argv, model = flags(tmp_path, "run", steps=1), tmp_path / "model"
+    named = {"auto_map": {"AutoImageProcessor": "own_pixels.Pixels"}, "table": "extra/table.npy"}
+    files = {
+        "preprocessor_config.json": json.dumps(named),
+        "own_pixels.py": "from .helper import x",
+        "helper.py": "x = 1",
+    }
+    files |= {"extra/table.npy": "7", "LICENSE": "Free", "config.json": (model / "config.json").read_text()}
+    (model / "extra").mkdir()
+    for name, text in (files | {"private.json": "[]", "optimizer.pt": ""}).items():
+        (model / name).write_text(text)
+    ranks(2).run(run, argv)
+    final = tmp_path / "run/final"
+    kept = {str(path.relative_to(final)) for path in final.rglob("*") if path.is_file()}
+    assert kept == {*files, "model.safetensors", "generation_config.json"}
+    assert {name: (final / name).read_text() for name in files} == files
+
+
+def test_an_adapter_that_was_trained_under_another_config_loads_with_it(ranks, tmp_path):
+    build(tiny(max_position_embeddings=8)).save_pretrained(tmp_path / "source")
+    more = f"--model={tmp_path / 'source'}", "--lora-rank=2", "--extend-context"
+    ranks(2).run(run, flags(tmp_path, "run", *more, steps=2))
+    ids, final = torch.arange(30)[None], tmp_path / "run/final"
+    for adapted in (AutoPeftModelForCausalLM.from_pretrained(final / "adapter"), load(final / "adapter")):
+        assert adapted.config.max_position_embeddings == 32
+        torch.testing.assert_close(adapted(ids).logits, load(final)(ids).logits, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("stage", "lora", "bf16"), [(0, False, False), (2, True, True), (3, False, True), (3, True, False)]
+)
+def test_a_checkpoint_is_exported_as_the_run_would_save_it(ranks, tmp_path, stage, lora, bf16):
+    more = ["--save-every=2", '--config-overrides={"rope_theta": 500}', *(["--lora-rank=2"] if lora else [])]
+    ranks(2).run(run, flags(tmp_path, "run", *more, stage=stage, steps=2, top={"bf16": {"enabled": bf16}}))
+    final, exported, checkpoint = tmp_path / "run/final", tmp_path / "exported", tmp_path / "run/checkpoints/step-2"
+    assert main(["export", str(checkpoint if lora else tmp_path / "run"), str(exported)]) == 0
+    for folder in (".", "adapter") if lora else (".",):
+        torch.testing.assert_close(
+            tensors_in_files(exported / folder), tensors_in_files(final / folder), rtol=0, atol=0
+        )
+    assert (exported / "config.json").read_text() == (final / "config.json").read_text()
+    assert load(exported).dtype == (torch.bfloat16 if bf16 else torch.float32)
+    if lora:
+        for path in checkpoint.glob("engine/*_model_states.pt"):
+            saved = torch.load(path, weights_only=False)
+            assert all("lora_" in name for name in saved["module"]) and not saved["frozen_param_fragments"]
+
+
+@pytest.mark.parametrize(("archive", "name"), [("runs_v1", "zero2"), ("runs_v1", "zero3-lora"), ("tower_v1", "whole")])
+def test_a_released_checkpoint_is_exported(tmp_path, capsys, archive, name):
+    shutil.unpack_archive(Path(__file__).parents[1] / f"released/{archive}.tar.xz", tmp_path)
+    argv = ["export", str(tmp_path / name), str(tmp_path / "exported")]
+    assert main(argv) == 2 and "Name it with --model" in capsys.readouterr().err
+    assert main([*argv, f"--model={tmp_path / 'model'}"]) == 0
+    source, exported = tensors_in_files(tmp_path / "model"), tensors_in_files(tmp_path / "exported")
+    changed = [key for key in source if not torch.equal(source[key], exported[key])]
+    assert source.keys() == exported.keys() and changed and not any("visual" in key for key in changed)
+    assert main([*argv, f"--model={tmp_path / 'model'}"]) == 2 and "is not empty" in capsys.readouterr().err

@@ -64,7 +64,7 @@ def test_command(ranks, tmp_path, family, stage, more):
 
 def test_a_model_with_no_tower_to_freeze_is_refused():
     with pytest.raises(ValueError, match="Leave out --freeze-tower"):
-        set_up_tower(vlm("gemma4_unified"), True, True, True, ds_config())
+        set_up_tower(vlm("gemma4_unified"), ["image"], True, True, ds_config())
 
 
 def test_text_alone_keeps_the_tower(ranks, tmp_path):

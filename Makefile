@@ -22,7 +22,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 $(CUDA_VENV)/.installed: pyproject.toml constraints.txt constraints-cuda.txt
 	$(PYTHON) -m venv $(CUDA_VENV)
 	grep -v '^torch==' constraints.txt | cat - constraints-cuda.txt > $(CUDA_VENV)/constraints.txt
-	$(CUDA_PIP) torch torchvision wheel
+	$(CUDA_PIP) torch torchcodec torchvision wheel
 	$(CUDA_PIP) -e ".[dev]" flash-linear-attention kernels liger-kernel pytest-xdist
 	MAMBA_FORCE_BUILD=TRUE MAMBA_SKIP_CUDA_BUILD=TRUE $(CUDA_PIP) --no-deps --no-build-isolation mamba-ssm
 	$(CUDA_PIP) --no-deps --upgrade --target $(CUDA_VENV)/flash-attn-4 flash-attn-4 apache-tvm-ffi quack-kernels \
@@ -45,6 +45,7 @@ test-all: $(INSTALLED)
 
 test-cuda: $(CUDA_VENV)/.installed
 	$(MOCK) -m pytest -q -n 2 --dist worksteal tests/cuda tests/test_gpu.py
+	$(CUDA_VENV)/bin/pytest -q tests/upstream tests/train/test_vision.py tests/train/test_video.py
 
 demo: $(INSTALLED)
 	$(VENV)/bin/python examples/demo.py

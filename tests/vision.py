@@ -9,7 +9,8 @@ from deepspeed_alst.verifier.shrink import build, shrink
 SPECIALS = ["<pad>", "<image>", "</s>"]
 TEMPLATE = (
     "{% for m in messages %}{{ m.role[0] }}:\n{% for part in m.content %}"
-    "{{ MARK if part.type == 'image' else part.text }}{% endfor %}</s>{% endfor %}"
+    "{{ MARK if part.type == 'image' else '<boi><video><eoi>' if part.type == 'video' else part.text }}"
+    "{% endfor %}</s>{% endfor %}"
     "{% if add_generation_prompt %}a:\n{% endif %}"
 )
 

@@ -113,7 +113,7 @@ class Encoder:
             placeholders["image"] = config.image_token_id
             if version >= 5 and getattr(config, "video_token_id", None) is not None:
                 placeholders["video"] = config.video_token_id
-        vocabulary, kwargs = config.get_text_config().vocab_size, getattr(args, "processor_kwargs", None)
+        vocabulary, kwargs = config.get_text_config().vocab_size, args.processor_kwargs
         return cls(args.model, vocabulary, options, args.trust_remote_code, today, placeholders, kwargs, version < 5)
 
     def with_columns(self, columns: Mapping[str, str]) -> "Encoder":

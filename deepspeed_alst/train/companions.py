@@ -81,4 +81,5 @@ class Companions:
     def _editing(self, name: str) -> Iterator[dict[str, Any]]:
         values = json.loads(self._files[name])
         yield values
-        self._files[name] = (json.dumps(values, indent=2) + "\n").encode()
+        if values != json.loads(self._files[name]):
+            self._files[name] = (json.dumps(values, indent=2) + "\n").encode()

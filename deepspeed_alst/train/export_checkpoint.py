@@ -33,7 +33,7 @@ def export_checkpoint(checkpoint: Path, folder: Path, model: str | None, trust_r
 
     source_config, config = load_model_config(model, trust_remote_code), trained_config(args, state.first_version)
     Encoder(model, 0, trust_remote_code=trust_remote_code)  # It fetches the tokenizer's files.
-    loaded = load_model(args, config, None, getattr(torch, state.dtype), state.first_version >= 3)
+    loaded = load_model(args, config, None, getattr(torch, state.dtype), state.first_version)
     if state.fixed.get(WEIGHTS) not in (None, weights_checksum(model)):
         raise ValueError(f"The run did not begin from the weights of {model}. Name its model with --model.")
     writer = ModelWriter(model, loaded, Companions(model, source_config, config, state))

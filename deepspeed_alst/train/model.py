@@ -19,6 +19,7 @@ from deepspeed_alst.models.families import EXACT, media_verdict, model_class
 from deepspeed_alst.models.loading import load_model_config, with_context
 from deepspeed_alst.models.parts import language_model
 from deepspeed_alst.models.tower import Tower
+from deepspeed_alst.upstream.conversions import converting_like
 from deepspeed_alst.upstream.deepspeed import whole_shape
 from deepspeed_alst.upstream.patching import raised_inside
 
@@ -38,25 +39,37 @@ def load_model(
     model_config: PreTrainedConfig,
     config: dict[str, Any] | None,
     dtype: torch.dtype,
-    is_whole: bool = True,
+    first_version: int,
 ) -> Any:
-    """If the DeepSpeed `config` has ZeRO-3 and accelerate is installed, no rank holds the model whole."""
-    # transformers partitions while this object lives.
-    partitioning = HfDeepSpeedConfig(config) if config and is_accelerate_available() else None
-    loader = model_class(model_config) if is_whole else AutoModelForCausalLM
+    """If the DeepSpeed `config` has ZeRO-3 and accelerate is installed, no rank holds the model whole.
+
+    `first_version` is the format in which the run began. Before 3, runs loaded no tower of their own.
+    """
+    loader = model_class(model_config) if first_version >= 3 else AutoModelForCausalLM
     try:
-        model = loader.from_pretrained(
-            args.model,
-            config=copy.deepcopy(model_config),
-            dtype=dtype,
-            attn_implementation=args.attn_implementation,
-            trust_remote_code=args.trust_remote_code,
-        )
+        # This also imports the model's classes, as `zero.Init` strips the decorators off those imported under it.
+        with torch.device("meta"):
+            fresh = loader.from_config(copy.deepcopy(model_config), trust_remote_code=args.trust_remote_code)
+        # transformers partitions while this object lives.
+        partitioning = HfDeepSpeedConfig(config) if config and is_accelerate_available() else None
+        with converting_like(fresh):
+            model = loader.from_pretrained(
+                args.model,
+                config=copy.deepcopy(model_config),
+                dtype=dtype,
+                attn_implementation=args.attn_implementation,
+                trust_remote_code=args.trust_remote_code,
+            )
     except Exception as error:
         if message := _why_not_loaded(error, args):
             raise ValueError(message) from None
         raise
     del partitioning
+    if first_version >= 5:  # Loading thaws the weights that a model's own code freezes, such as a router's bias.
+        frozen = {name for name, weight in fresh.named_parameters() if not weight.requires_grad}
+        for name, weight in model.named_parameters():
+            if name in frozen:
+                weight.requires_grad_(False)
     return model.train()
 
 

@@ -120,7 +120,7 @@ def set_up(args: argparse.Namespace, world: Group, stack: contextlib.ExitStack, 
     )
     state = replace(saved or fresh, **_for_export(args, encoder, corpus))
     torch.manual_seed(args.seed)
-    model = load_model(args, model_config, config, getattr(torch, state.dtype), is_whole=version >= 3)
+    model = load_model(args, model_config, config, getattr(torch, state.dtype), version)
     with raise_on_all_ranks(world):
         writer = None
         if world.rank == 0 and steps:

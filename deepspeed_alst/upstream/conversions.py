@@ -6,6 +6,7 @@ names are followed forward here, from the checkpoint, and only the changes of la
 
 import copy
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
@@ -18,6 +19,9 @@ from transformers.core_model_loading import (
     rename_source_key,
     revert_weight_conversion,
 )
+from transformers.integrations import deepspeed as zero_3_loading
+
+from deepspeed_alst.upstream.patching import patch_attribute
 
 
 class CheckpointLayout:
@@ -66,3 +70,10 @@ class CheckpointLayout:
                     "with save_pretrained(folder, save_original_format=False), and train that folder."
                 )
         return restored, lacking
+
+
+def converting_like(model: PreTrainedModel) -> AbstractContextManager[None]:
+    """Inside the block, loading under ZeRO-3 takes the weights' shapes from `model`, as partitioned ones have none."""
+    name = "_apply_weight_conversions_to_state_dict"
+    convert = getattr(zero_3_loading, name)
+    return patch_attribute(zero_3_loading, name, lambda partitioned, *args: convert(model, *args))

@@ -150,3 +150,10 @@ def test_bad_rows_are_counted_and_skipped(read):
         corpus = read("a.jsonl", skip_bad_rows=True)
     assert everything(corpus) == everything(read("clean.jsonl", lines(*ROWS)))
     assert "Bad rows skipped: 12." in corpus.describe() and "a.jsonl, line 11: " in corpus.describe()
+
+
+@pytest.mark.parametrize("title", ["Export of 3 May", "Export of 3 May,", "Export,,"])
+@pytest.mark.parametrize("table", ["text\nA cat.", "id,text\n1,A cat."])
+def test_a_title_above_the_header_is_named(read, title, table):
+    with pytest.raises(ValueError, match="line 1 was read as the header"):
+        read("a.csv", f"{title}\n{table}\n")

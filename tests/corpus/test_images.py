@@ -3,6 +3,7 @@
 import argparse
 import base64
 import json
+import shutil
 from unittest import mock
 
 import datasets
@@ -32,10 +33,11 @@ def read(tmp_path, folders):
     for number in range(3):
         picture(number).save(tmp_path / f"data/pics/{number}.png")
 
-    def read(rows, model=folders / "gemma3", max_length=5000, name="data", **options):
+    def read(rows, model=folders / "gemma3", max_length=5000, name="data", processor_kwargs=None, **options):
         if rows:
             (tmp_path / "data/rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
         flags = argparse.Namespace(**vars(DataOptions(**options)), model=str(model), trust_remote_code=False)
+        flags.processor_kwargs = processor_kwargs
         return Corpus([str(tmp_path / name)], Encoder.from_flags(flags), max_length, tmp_path / ".cache")
 
     return read
@@ -166,3 +168,40 @@ def test_text_rows_are_read_without_their_images(read):
 def test_an_image_longer_than_a_row(read, folders):
     with pytest.raises(ValueError, match="an image takes 16 tokens"):
         read([{"messages": TALK}], folders / "llava", 17)
+
+
+def asking(text, **columns):
+    return {"messages": [{"role": "user", "content": text}, {"role": "assistant", "content": "A cat."}], **columns}
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        (asking("<image>What?", images=[]), "has the tag <image>, but the row lists no image"),
+        (asking("<image>What?", image_path="pics/0.png"), "--columns images=image_path"),
+        (asking("<video>What?", videos=["a.mp4"]), "<video> for `videos`, which this model cannot take"),
+        (asking("<image><audio>What?", images=["pics/0.png"], audios=["a.wav"]), "<audio> for `audios`"),
+        ({"prompt": "<image>What?", "completion": "A cat."}, "has the tag <image>"),
+    ],
+)
+def test_a_tag_without_its_file_is_a_bad_row(read, row, message):
+    with pytest.raises(ValueError, match=message):
+        read([row])
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new"), [("processor_config.json", '"height": 16', '"height": 8'), ("tokenizer.json", '"Z"', '"Ω"')]
+)
+def test_tokens_are_made_anew_when_the_model_s_files_change(read, folders, tmp_path, file, old, new):
+    model = shutil.copytree(folders / "gemma3", tmp_path / "model")
+    first = read([{"messages": TALK}], model).folder
+    assert read(None, model).folder == first and old in (model / file).read_text()
+    (model / file).write_text((model / file).read_text().replace(old, new))
+    assert read(None, model).folder != first
+
+
+def test_the_processor_s_options_are_applied_or_refused(read):
+    rows = [{"messages": TALK}]
+    assert read(rows, processor_kwargs={"size": {"height": 8, "width": 8}}).batch([0])["pixel_values"].shape[-1] == 8
+    with pytest.raises(ValueError, match=r"takes no sise\. The nearest is size"):
+        read(rows, processor_kwargs={"images_kwargs": {"sise": 8}})

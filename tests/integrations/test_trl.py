@@ -31,6 +31,7 @@ PROMPTS = [{"prompt": text} for text in TEXTS]
 ROWS = {
     **dict.fromkeys(["DPO", "ORPO", "CPO", "Reward"], PAIRS),
     **dict.fromkeys(["GRPO", "GMPO", "RLOO", "Distillation"], PROMPTS),
+    "SFT": [{"text": text} for text in TEXTS],
     "KTO": [
         {"prompt": row["prompt"], "completion": row["chosen"], "label": at % 3 > 0} for at, row in enumerate(PAIRS)
     ],
@@ -52,6 +53,7 @@ def models(tmp_path_factory):
         "policy": build(tiny()),
         "gpt2": build(tiny("gpt2")),
         "experts": build(tiny("mixtral", router_aux_loss_coef=0.3)),
+        "no_experts": build(tiny("granitemoehybrid", num_local_experts=0, layer_types=["attention"] * 2)),
         "teacher": build(tiny("cohere", hidden_size=32, logit_scale=0.7)),
         "reward": build(tiny("qwen3", num_labels=1), kind=AutoModelForSequenceClassification),
     }.items():
@@ -194,6 +196,8 @@ CASES = [
     ("Distillation", 3, {"beta": 0.3, "temperature": 0.8, "two_teachers": True}),
     more("DPO", 3, {"lora": True}),
     more("DPO", 0, {"model": "experts"}),
+    more("DPO", 2, {"model": "no_experts"}),
+    more("SFT", 2, {"model": "no_experts"}),
     more("DPO", 2, {"section": {"tiled_mlp": None}}),
     # Against its own precomputed values a policy ties, and rounding decides the first step's rewards/accuracies.
     more("DPO", 2, {"precompute_ref_log_probs": True, "ref_model": "teacher"}),

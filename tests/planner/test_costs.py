@@ -3,6 +3,7 @@
 from unittest import mock
 
 import pytest
+import torch
 
 import deepspeed_alst
 from deepspeed_alst.activations.plan import NEVER, Keep, Place, Plan, Tiling
@@ -14,6 +15,7 @@ from deepspeed_alst.planner.ledger import Ledger
 from deepspeed_alst.planner.measure import measure
 from deepspeed_alst.planner.profile import HeadWork
 from deepspeed_alst.planner.search import SIZE_SHARE
+from deepspeed_alst.planner.utilization import model_flops
 from deepspeed_alst.planner.zero_states import GradientMemory
 from deepspeed_alst.runtime.budget import Budget
 from tests.harness import batch, build, tiny, with_lora
@@ -101,3 +103,12 @@ def test_formulas_match_a_real_pass(ranks, name, keeps, tile, section, work):
     assert SIZE_SHARE <= peak <= 1.15
     if section.get("activation_checkpointing", True):
         assert flops == pytest.approx(1, abs=0.15 if name in MODELS else 0.03)
+
+
+@pytest.mark.parametrize(("family", "pairs"), [("llama", 55 + 465), ("mistral", 34 + 114)])
+def test_model_flops_are_six_for_each_weight_and_token_and_those_of_attention(family, pairs):
+    model = build(tiny(family, **({"sliding_window": 4} if family == "mistral" else {})))
+    config, matrices = model.config, [each.weight for each in model.modules() if isinstance(each, torch.nn.Linear)]
+    attention = 12 * pairs * config.num_hidden_layers * config.num_attention_heads * config.head_dim
+    expected = 6 * 40 * sum(weight.numel() for weight in matrices) + attention
+    assert model_flops(measure(model, model.forward, None, "auto", False), [10, 30]) == pytest.approx(expected)

@@ -119,6 +119,11 @@ def test_lora(ranks, stage, checkpointing):
     )
 
 
+def test_lora_with_tied_copies_of_the_embedding_and_the_head(ranks):
+    adapt = functools.partial(with_lora, modules_to_save=["embed_tokens", "lm_head"], ensure_weight_tying=True)
+    ranks(2).run(matches_oracle, FOUR, ds_config(2, 2), tiny(tie_word_embeddings=True), adapt)
+
+
 def test_lora_on_the_head(ranks):
     adapt = functools.partial(with_lora, target_modules=["lm_head", "v_proj"])
     ranks(2).run(matches_oracle, FOUR, ds_config(2, 3), adapt=adapt)

@@ -1,6 +1,7 @@
 """`final/` is the source with trained values. These tests read the files, as transformers undoes its own renaming."""
 
 import json
+import re
 from unittest import mock
 
 import deepspeed
@@ -64,6 +65,7 @@ def gives_back_its_source(pool, folder, stages):
     ("family", "options"),
     [
         ("qwen3_5", {}),
+        ("sarvam_moe", {}),
         ("llava", {"max_shard_size": "50KB"}),
         ("llava", {"save_original_format": False}),
         ("mixtral", {"max_shard_size": "50KB"}),
@@ -81,7 +83,9 @@ def test_a_run_at_a_rate_of_0_gives_back_its_source(ranks, tmp_path, family, opt
 def test_every_family_gives_back_its_source(ranks, tmp_path, family):
     try:
         model = save_family(tmp_path, family)
-        model_class(model.config).from_pretrained(tmp_path / "model")(input_ids=torch.arange(20, 43)[None])
+        loaded, report = model_class(model.config).from_pretrained(tmp_path / "model", output_loading_info=True)
+        loaded(input_ids=torch.arange(20, 43)[None], use_cache=False)
+        assert not report["missing_keys"], "weights are missing"
     except Exception as error:
         pytest.skip(f"Plain transformers cannot save, load and run a tiny copy: {error!r:.100}")
     gives_back_its_source(ranks(1), tmp_path, (3, 2))
@@ -150,6 +154,11 @@ def test_frozen_weights_keep_their_precision(ranks, tmp_path, stage):
     assert torch.equal(saved, bias)
 
 
+def kinds(names):
+    """An expert that gets no token is not changed."""
+    return {re.sub(r"experts\.\d+", "experts", name) for name in names}
+
+
 @pytest.mark.parametrize(
     ("family", "stage"),
     [
@@ -166,7 +175,7 @@ def test_lora_adapts_every_projection_and_no_router(ranks, tmp_path, family, sta
     assert f"Trained weights: {sum(value.numel() for value in adapter.values()):,} of" in printed
     changed = {name for name, value in tensors_in_files(final).items() if not torch.equal(value, source[name])}
     experts = {name for name in source if ".experts." in name and "bias" not in name}
-    assert experts <= changed and any("q_proj" in name for name in changed)
+    assert kinds(experts) <= kinds(changed) and any("q_proj" in name for name in changed)
     assert not [name for name in changed if "router" in name or name.endswith((".gate.weight", "lm_head.weight"))]
     load, reached = transformers.AutoModelForCausalLM.from_pretrained, metrics(tmp_path / "run", "eval_loss")[-1]
     for model in (load(final), PeftModel.from_pretrained(load(tmp_path / "model"), final / "adapter")):

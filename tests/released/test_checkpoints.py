@@ -3,10 +3,12 @@
 Each archive was made on two CPU ranks, those of version 1 by commit 4fb5a15. It has a model, data, and for each run its
 config, its folder after step 2, and in `NAME-unbroken` the metrics of all five steps. The chats have weight decay, and
 rows and files that the two versions label differently. `tower_v1` trained a Qwen3.5 without its tower. The
-`dropout` runs have the default `sequence_parallel` section, and a model with dropout.
+`dropout` runs have the default `sequence_parallel` section, and a model with dropout. The `adapted` runs have
+experts and overrides, for which versions 3 and 5 choose other adapters and another original length.
 """
 
 import contextlib
+import json
 import shutil
 from pathlib import Path
 
@@ -15,10 +17,12 @@ import pytest
 from tests.commands import metrics, run
 from tests.harness import fails_everywhere
 
+YARN = {"rope_parameters": {"rope_type": "yarn", "factor": 4}, "max_position_embeddings": 64}
 RUNS = {
     "zero2": ["--data=data.jsonl"],
     "zero3-lora": ["--data=data.jsonl", "--lora-rank=2"],
     "chats": ["--data=data", "--save-every=1"],
+    "adapted": ["--data=data.jsonl", "--lora-rank=2", f"--config-overrides={json.dumps(YARN)}"],
     "whole": ["--data=data.jsonl"],
 }
 
@@ -41,6 +45,8 @@ def _resume(folder, name, *more):
         ("images_v3", "whole"),
         ("dropout_v3", "whole"),
         ("dropout_v4", "whole"),
+        ("adapted_v3", "adapted"),
+        ("adapted_v5", "adapted"),
     ],
 )
 def test_saved_runs(ranks, tmp_path, archive, name, with_packed_data):

@@ -15,6 +15,7 @@ from tests.harness import (
     build,
     ds_config,
     fails_everywhere,
+    gradients,
     matches_oracle,
     oracle,
     oracle_loss,
@@ -119,9 +120,27 @@ def test_lora(ranks, stage, checkpointing):
     )
 
 
-def test_lora_with_tied_copies_of_the_embedding_and_the_head(ranks):
-    adapt = functools.partial(with_lora, modules_to_save=["embed_tokens", "lm_head"], ensure_weight_tying=True)
-    ranks(2).run(matches_oracle, FOUR, ds_config(2, 2), tiny(tie_word_embeddings=True), adapt)
+def _with_adapter(options):
+    plain, prepared = (with_lora(build(tiny(tie_word_embeddings=True)), **options) for _ in range(2))
+    deepspeed_alst.prepare(prepared, ds_config(2))
+    got, expected = (gradients(model, model(**batch(2)).loss) for model in (prepared, plain))
+    trained = [name for name, grad in expected.items() if grad is not None]
+    for name in trained:
+        torch.distributed.all_reduce(got[name])
+    assert_close({name: got[name] for name in trained}, {name: expected[name] for name in trained})
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"modules_to_save": ["embed_tokens", "lm_head"], "ensure_weight_tying": True},
+        {"target_modules": ["embed_tokens", "lm_head"], "ensure_weight_tying": True},
+        {"trainable_token_indices": [5, 9, 100]},
+    ],
+    ids=str,
+)
+def test_lora_that_changes_a_tied_head(ranks, options):
+    ranks(2).run(_with_adapter, options)
 
 
 def test_lora_on_the_head(ranks):

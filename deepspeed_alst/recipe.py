@@ -3,6 +3,7 @@
 import argparse
 import difflib
 import json
+import os
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from deepspeed_alst.flags import Source
 FILE = "recipe.yaml"
 _NOT_OF_THE_RUN = ("recipe", "resume", "local_rank", "deepspeed", "run", "sources", "eval_sources", "weights")
 _SOURCES = {"data": "sources", "eval_data": "eval_sources"}
+_PATHS = ("model", "output_dir", "deepspeed_config", "chat_template", *_SOURCES)
 _OTHER_NAMES = {"deepspeed": "deepspeed_config"}
 
 
@@ -55,7 +57,8 @@ def _spelled(source: Source) -> Any:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    recipe = YAML(typ="safe", pure=True).load(path.read_bytes())
+    with path.open("rb") as file:
+        recipe = YAML(typ="safe", pure=True).load(file)
     if not isinstance(recipe, dict):
         raise ValueError("it must map the names of flags to their values, as in `max_length: 32K`")
     values: dict[str, Any] = {}
@@ -64,8 +67,17 @@ def _read(path: Path) -> dict[str, Any]:
         key = _OTHER_NAMES.get(key, key)
         if key in values:
             raise ValueError(f"it gives {key} twice. Keep one")
-        values[key] = value
+        values[key] = _with_home(value) if key in _PATHS else value
     return values
+
+
+def _with_home(value: Any) -> Any:
+    """Expands `~` in a path or in sources, as the shell would in a flag."""
+    if isinstance(value, list):
+        return list(map(_with_home, value))
+    if isinstance(value, dict) and "path" in value:
+        return value | {"path": _with_home(value["path"])}
+    return os.path.expanduser(value) if isinstance(value, str) else value
 
 
 def _parsed(
@@ -81,8 +93,13 @@ def _parsed(
         if key not in known:
             if key in ignored:
                 continue
-            nearest = difflib.get_close_matches(key, [*known, *ignored], n=1, cutoff=0)[0]
-            raise ValueError(f"{key} is no flag. The nearest is {nearest}")
+            nearest = difflib.get_close_matches(key, [*known, *ignored], n=1)
+            hint = (
+                f"The nearest is {nearest[0]}" if nearest else "See --help. DeepSpeed's keys go under deepspeed_config"
+            )
+            raise ValueError(f"{key} is no flag. {hint}")
+        if parser.get_default(key) is False and not isinstance(value, bool):
+            raise ValueError(f"{key} is {value!r}. Write true or false")
         if key == "deepspeed_config" and isinstance(value, dict):
             direct[key] = value
         elif key in _SOURCES:

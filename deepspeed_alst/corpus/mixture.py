@@ -94,9 +94,10 @@ def corpora(args: argparse.Namespace, encoder: Encoder, output_dir: Path) -> tup
             # A flag for all sources is meant for the data sets among them.
             shared = common if has_only_files or not Path(source.path).is_file() else Selection()
             selection = Selection(source.split or shared.split, source.subset or shared.subset, common.for_evaluation)
-            name = source.name or source.path
-            if name in parts:
-                name = f"{name} ({source.subset or source.split or len(parts) + 1})"
+            plain = source.name or source.path
+            names = plain, f"{plain} ({source.subset or source.split or len(parts) + 1})", f"{plain} ({len(parts) + 1})"
+            if (name := next((each for each in names if each not in parts), None)) is None:
+                raise ValueError(f"Two sources are named {plain}. Give each a name of its own.")
             own_encoder = encoder.with_columns(source.columns) if source.columns else encoder
             parts[name] = Corpus([source.path], own_encoder, args.max_length, output_dir / "data", selection)
         return parts

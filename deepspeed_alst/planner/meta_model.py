@@ -4,7 +4,7 @@ import copy
 import functools
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from types import MethodType
 from typing import Any
 
@@ -44,6 +44,7 @@ def on_meta(model: nn.Module, keeps_fused_forwards: bool) -> Iterator[None]:
         stack.enter_context(unrecorded())
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.random.fork_rng([], device_type="cpu"))
+        stack.enter_context(patch_attribute(torch, "autocast", functools.partial(_autocast, torch.autocast)))
         for module in model.modules():
             stack.enter_context(state_restored(module))
             stack.enter_context(with_hooks(module, copy_hooks(module, without=lambda hook: not is_own_hook(hook))))
@@ -55,6 +56,11 @@ def on_meta(model: nn.Module, keeps_fused_forwards: bool) -> Iterator[None]:
                 # The `kernels` package expects a bound method.
                 stack.enter_context(patch_attribute(owner, "forward", MethodType(forward, owner)))
         yield
+
+
+def _autocast(real: Callable[..., Any], device_type: str, *args: Any, **kwargs: Any) -> Any:
+    """Torch has no autocast for `meta`, and PEFT's adapter for experts turns it off on its weight's device."""
+    return nullcontext() if device_type == "meta" else real(device_type, *args, **kwargs)
 
 
 def _fused_or_own(fused: Callable[..., Any] | None, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -69,6 +69,7 @@ def make_parser() -> argparse.ArgumentParser:
         choices=("auto", "yarn", "linear"),
         help="scale the rotary positions to --max-length (default: YaRN, or the scaling that the model has)",
     )
+    add("--no-extend-context", dest="extend_context", action="store_const", const=None, help="overrule a recipe")
     add_override_flag(parser)
     add("--local_rank", type=int, help=argparse.SUPPRESS)
     add("--deepspeed", action="store_true", help=argparse.SUPPRESS)

@@ -6,13 +6,13 @@ import io
 import re
 import shutil
 import zipfile
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
-from torch import Tensor
+from torch import Tensor, nn
 
 from deepspeed_alst.atomic import discard, flush, publish, writing
 from deepspeed_alst.parallel.collectives import gather_objects, raise_on_all_ranks
@@ -28,6 +28,7 @@ class Checkpoints:
 
     def __init__(self, output_dir: Path, world: Group, keep: int) -> None:
         self.folder, self._world, self._keep = output_dir / "checkpoints", world, keep
+        self.leaves_out_frozen_weights = False
 
     def exist(self) -> bool:
         return bool(self._steps())
@@ -70,9 +71,11 @@ class Checkpoints:
                     (partial / ENGINE).mkdir(parents=True)
             with (
                 patch_attribute(engine.checkpoint_engine, "save", write_and_go_on),
-                _without_frozen_weights(engine) as is_adapter,
+                self._dropping_frozen_weights(engine.module),
             ):
-                engine.save_checkpoint(partial, ENGINE, save_latest=False, exclude_frozen_parameters=is_adapter)
+                engine.save_checkpoint(
+                    partial, ENGINE, save_latest=False, exclude_frozen_parameters=self.leaves_out_frozen_weights
+                )
             with raise_on_all_ranks(self._world), writing(self.folder):
                 if errors:
                     raise errors[0]
@@ -131,29 +134,22 @@ class Checkpoints:
                 raise ValueError(f"a rank's {kind}_states.pt is missing")
         return state
 
+    def _dropping_frozen_weights(self, model: nn.Module) -> AbstractContextManager[Any]:
+        """DeepSpeed's own option misses the second name of a tied weight."""
+
+        def drop(module: nn.Module, state: dict[str, Tensor], *details: Any) -> None:
+            for name, weight in module.named_parameters(remove_duplicate=False):
+                if self.leaves_out_frozen_weights and not weight.requires_grad:
+                    state.pop(name, None)
+
+        return model.register_state_dict_post_hook(drop)
+
     def _steps(self) -> list[int]:
         names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.folder.glob("step-*"))
         return sorted(int(name[1]) for name in names if name)
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step}"
-
-
-@contextlib.contextmanager
-def _without_frozen_weights(engine: Any) -> Iterator[bool]:
-    """Yields whether the model has adapters. DeepSpeed can then leave out its frozen weights, but misses tied ones."""
-    weights = engine.module.named_parameters(remove_duplicate=False)
-    frozen = {name for name, weight in weights if not weight.requires_grad}
-    if not hasattr(engine.module, "peft_config"):
-        yield False
-        return
-
-    def drop(module: Any, state: dict[str, Tensor], *details: Any) -> None:
-        for name in frozen:
-            state.pop(name, None)
-
-    with engine.module.register_state_dict_post_hook(drop):
-        yield True
 
 
 def _convert(source: Path, target: Path) -> None:

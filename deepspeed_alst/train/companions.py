@@ -9,6 +9,7 @@ from typing import Any
 from transformers import GenerationConfig, PreTrainedConfig
 
 from deepspeed_alst.models.loading import positions_of
+from deepspeed_alst.models.rotary import blocks_of
 from deepspeed_alst.models.source_files import CONFIG, GENERATION, PROCESSOR_FILES, TOKENIZER, read_source_files
 from deepspeed_alst.train.run_state import RunState
 
@@ -27,7 +28,7 @@ class Companions:
         self.is_quantized = bool(getattr(source_config, "quantization_config", None))
         self.has_other_config = config.to_dict() != source_config.to_dict()
         if self.has_other_config:
-            self._files[CONFIG] = config.to_json_string().encode()
+            self._set_config(config)
             self._raise_limits(positions_of(source_config), positions_of(config))
         if state.chat_template:
             self._set_template(state.chat_template)
@@ -56,6 +57,17 @@ class Companions:
                     config["tie_word_embeddings"] = False
             if dtype:
                 values["dtype"] = dtype
+
+    def _set_config(self, config: PreTrainedConfig) -> None:
+        """Where the source spells its rotary settings as transformers 4 does, readers of that spelling get them too."""
+        source, self._files[CONFIG] = json.loads(self._files[CONFIG]), config.to_json_string().encode()
+        with self._editing(CONFIG) as values:
+            old, new = (each.get("text_config") or each for each in (source, values))
+            block = dict(blocks_of(new).get(None, {}))
+            if "rope_theta" in old and "rope_theta" in block:
+                new["rope_theta"] = block.pop("rope_theta")
+                if block != {"rope_type": "default"}:
+                    new["rope_scaling"] = block
 
     def _raise_limits(self, old: int | None, new: int | None) -> None:
         """Otherwise the tokenizer would warn of a longer prompt, and `generate` stop at the old length."""

@@ -25,6 +25,7 @@ class ModelWriter:
         self._companions, self._dtype = companions, dtype_name(model.dtype)
         # Trained values have no quantized layout to go back to, so transformers saves such a model its own way.
         self._weights = None if companions.is_quantized else SourceWeights(source, model)
+        self.source_lacks_weights = self._weights is not None and self._weights.lacks_weights
 
     def write(self, model: Any, state: dict[str, Tensor], is_untied: bool, folder: Path) -> None:
         if self._weights is None:

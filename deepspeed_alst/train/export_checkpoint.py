@@ -3,6 +3,8 @@
 import argparse
 import contextlib
 import io
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -39,14 +41,12 @@ def export_checkpoint(checkpoint: Path, folder: Path, model: str | None, trust_r
     writer = ModelWriter(model, loaded, Companions(model, source_config, config, state))
     if lora := Lora.from_flags(args, as_peft_chooses=state.first_version < 5):
         loaded = lora.applied_to(loaded)
-        for adapter in (weight for weight in loaded.parameters() if weight.requires_grad):
-            adapter.data = adapter.data.to(getattr(torch, state.dtype))  # as DeepSpeed has trained it
 
     tensors = loaded.state_dict(keep_vars=True)
-    for name, value in _trained_tensors(checkpoint, state).items():
+    for name, value in _saved_tensors(checkpoint, state):
         if name not in tensors or tensors[name].shape != value.shape:
             raise ValueError(f"The checkpoint's {name} does not fit {model}. Name the run's model with --model.")
-        tensors[name].data.copy_(value.contiguous())
+        tensors[name].data = value
     save_model(loaded, writer, folder.absolute(), Group())
     return state.step
 
@@ -58,7 +58,9 @@ def _find(path: Path) -> tuple[Path, RunState]:
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} cannot be exported: {error}") from None
     checkpoints = Checkpoints(path.parent if path.name == "checkpoints" else path, Group(), keep=1)
-    state, _ = checkpoints.latest()
+    state, faults = checkpoints.latest()
+    for fault in faults:
+        print(f"Warning: {fault} The checkpoint before it is exported.", file=sys.stderr)
     if state is None:
         raise ValueError(
             f"{path} holds no checkpoint. Name a run's --output-dir, or a checkpoints/step-N folder in it."
@@ -66,12 +68,14 @@ def _find(path: Path) -> tuple[Path, RunState]:
     return checkpoints.path(state.step), state
 
 
-def _trained_tensors(checkpoint: Path, state: RunState) -> dict[str, Tensor]:
-    """Below ZeRO-3, DeepSpeed saves the weights whole. Under it, each is joined from its parts when it is read."""
+def _saved_tensors(checkpoint: Path, state: RunState) -> Iterator[tuple[str, Tensor]]:
+    """Yields them in the precision that they had in training. Under ZeRO-3 they are joined from the ranks' parts."""
+    path = min((checkpoint / ENGINE).glob("*_model_states.pt"))
+    saved = torch.load(path, "cpu", weights_only=False, mmap=True)["module"]
     if state.fixed["zero_optimization.stage"] < 3:
-        path = min((checkpoint / ENGINE).glob("*_model_states.pt"))
-        return torch.load(path, "cpu", weights_only=False, mmap=True)["module"]
+        yield from saved.items()
+        return
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        return get_fp32_state_dict_from_zero_checkpoint(
-            str(checkpoint), ENGINE, exclude_frozen_parameters=True, lazy_mode=True
-        )
+        whole = get_fp32_state_dict_from_zero_checkpoint(str(checkpoint), ENGINE, lazy_mode=True)
+    for name, placeholder in saved.items():
+        yield name, whole[name].contiguous().to(placeholder.dtype) if name in whole else placeholder

@@ -23,7 +23,7 @@ from deepspeed_alst.corpus.version_1 import corpora_of_version_1
 from deepspeed_alst.models.loading import load_model_config, positions_of, weights_checksum
 from deepspeed_alst.models.lora import Lora
 from deepspeed_alst.models.prepared import prepared_of
-from deepspeed_alst.parallel.collectives import gather_objects, raise_on_all_ranks
+from deepspeed_alst.parallel.collectives import gather_objects, raise_on_all_ranks, share_first
 from deepspeed_alst.parallel.groups import Group
 from deepspeed_alst.parallel.launch import ranks_on_this_node
 from deepspeed_alst.recipe import write_recipe
@@ -98,7 +98,10 @@ def set_up(args: argparse.Namespace, world: Group, stack: contextlib.ExitStack, 
         if corpus and args.steps is None:
             steps = math.ceil(round((args.epochs or 1) * len(corpus) / rows_per_step, 9))
         if saved and steps < saved.step:
-            raise ValueError(f"The run is already at step {saved.step}. Pass --steps {saved.step} or more.")
+            raise ValueError(
+                f"The run is already at step {saved.step}. Pass --steps {saved.step} or more. To evaluate it, give its "
+                "`final` or an exported checkpoint as --model, with another --output-dir."
+            )
         filled.settle_steps(max(steps, 1))
     mine = fixed, steps, args.save_every, args.eval_every, args.eval_needles, [*map(len, everything)], filled.describe()
     if any(theirs != mine for theirs in gather_objects(mine, world)):
@@ -112,7 +115,9 @@ def set_up(args: argparse.Namespace, world: Group, stack: contextlib.ExitStack, 
         say(predicted.text)
     _describe_run(corpus, evaluation, steps, rows_per_step, filled, say)
     longest = max(each.longest for each in everything)
-    old_context = _describe_context(args, model_config, longest, say)
+    if args.eval_needles:
+        longest = args.max_length
+    old_context = _describe_context(args, model_config, longest, corpus, say)
     try_config(config)
 
     fresh = RunState(
@@ -133,6 +138,8 @@ def set_up(args: argparse.Namespace, world: Group, stack: contextlib.ExitStack, 
         fixed[WEIGHTS] = weights_checksum(args.model)
         state.check_same_run(fixed)
         check_positions(model, longest)
+    if lora:  # A weight that --model lacks is random, so only a checkpoint can give it back.
+        checkpoints.leaves_out_frozen_weights = not share_first(writer and writer.source_lacks_weights, world)
     if steps:
         say(count_weights(model))
     engine = start_engine(model, config, version)
@@ -191,14 +198,16 @@ def _describe_run(
         say(f"Warning: {warning}")
 
 
-def _describe_context(args: argparse.Namespace, config: PreTrainedConfig, longest: int, say: Say) -> int | None:
+def _describe_context(
+    args: argparse.Namespace, config: PreTrainedConfig, longest: int, corpus: Rows | None, say: Say
+) -> int | None:
     """Returns the context that `--extend-context` starts from."""
     positions = positions_of(config)
     if args.extend_context:
         old = positions_of(load_model_config(args.model, args.trust_remote_code, args.config_overrides))
         say(f"Context: {old:,} → {positions:,} positions.")
-        if old and longest <= old:
-            say(f"Warning: the longest document has {longest:,} tokens, so none reaches the new positions.")
+        if old and corpus and corpus.longest <= old:
+            say(f"Warning: the longest document has {corpus.longest:,} tokens, so none reaches the new positions.")
         return old
     if positions and longest > positions:
         say(
@@ -231,5 +240,6 @@ def _claim(output_dir: Path, resume: bool, checkpoints: Checkpoints, stack: cont
         raise ValueError(
             f"{output_dir} holds a finished run with no checkpoint to resume. Choose another --output-dir."
         )
-    if not resume and (has_checkpoint or (metrics.exists() and metrics.stat().st_size)):
+    has_steps = metrics.exists() and '"learning_rate"' in metrics.read_text()  # An evaluation alone is made again.
+    if not resume and (has_checkpoint or has_steps):
         raise ValueError(f"{output_dir} already holds a run. Pass --resume to go on, or choose another --output-dir.")

@@ -27,20 +27,14 @@ class SourceWeights:
         self._shards = {name: load_state_dict(str(path)) for name, path in self._paths.items()}
         shapes = {name: tensor.shape for shard in self._shards.values() for name, tensor in shard.items()}
         self._layout = CheckpointLayout(model, shapes)
-        self._buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
+        self.lacks_weights = self._layout.lacks_weights
 
     def write(self, state: Mapping[str, Tensor], folder: Path) -> bool:
         """Writes the same files with the values of the model's `state`. Returns whether some tensor's dtype differs.
 
         A tensor that the model lacks or has not changed is copied, and so keeps its precision.
         """
-        restored, lacking = self._layout.restore(state)
-        written, added = {id(tensor) for tensor in restored.values()}, {}
-        for name, tensor in lacking.items():
-            if id(tensor) not in written and name not in self._buffers:  # A tied weight is stored once.
-                written.add(id(tensor))
-                added[name] = tensor
-
+        restored, added = self._layout.restore(state)
         has_other_dtypes, files, size = False, dict[str, str](), 0
         for number, (file, shard) in enumerate(self._shards.items(), 1):
             tensors = dict(added) if number == len(self._shards) else {}

@@ -30,7 +30,7 @@ class CheckpointLayout:
     def __init__(self, model: PreTrainedModel, shapes: Mapping[str, torch.Size]) -> None:
         with torch.device("meta"):  # Some conversions read a weight's shape, which ZeRO-3 hides.
             self._model = type(model)(copy.deepcopy(model.config))
-        self._shapes, state, prefix = shapes, self._model.state_dict(), model.base_model_prefix
+        self._shapes, state, prefix = shapes, self._model.state_dict(keep_vars=True), model.base_model_prefix
         transforms = get_model_conversion_mapping(self._model)
         renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
         converters = [each for each in transforms if isinstance(each, WeightConverter)]
@@ -48,10 +48,11 @@ class CheckpointLayout:
                 patterns.add(pattern)
                 self._converted[rename_source_key(name, renamings, [])[0].removeprefix(f"{prefix}.")] = name
         self._model._weight_conversions = [each for each in converters if patterns & {*each.source_patterns}]
-        self.restore(state)  # A layout that cannot be restored must fail now, and not after training.
+        with torch.no_grad():  # A layout that cannot be restored must fail now, and not after training.
+            self.lacks_weights = bool(self.restore(state)[1])
 
     def restore(self, state: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """Returns the state dict under the checkpoint's names and layouts, and apart from it what that lacks."""
+        """Returns the state dict under the checkpoint's names and layouts, and the weights which that lacks."""
         restored = {name: state[target] for name, target in self._renamed.items()}
         taken, lacking = set(self._renamed.values()), {}
         rest = {name: tensor for name, tensor in state.items() if name not in taken}
@@ -69,6 +70,14 @@ class CheckpointLayout:
                     f"transformers cannot give the tensor {name} of --model its layout back. Load the model, save it "
                     "with save_pretrained(folder, save_original_format=False), and train that folder."
                 )
+        stored, buffers = (
+            {id(tensor) for tensor in restored.values()},
+            dict(self._model.named_buffers(remove_duplicate=False)),
+        )
+        for name, tensor in list(lacking.items()):
+            if id(tensor) in stored or name in buffers:  # A tied weight is stored once.
+                del lacking[name]
+            stored.add(id(tensor))
         return restored, lacking
 
 

@@ -108,6 +108,13 @@ def test_a_needle_is_found_if_all_its_tokens_are_the_first_choice(ranks, reader)
     assert 0 < line["eval_needle_accuracy"] < 1
 
 
+def test_needles_count_against_a_table_of_positions(ranks, reader):
+    build(tiny("gpt2", max_position_embeddings=64)).save_pretrained(reader / "model")
+    (reader / "data.jsonl").write_text(json.dumps({"text": "Short."}))
+    more = f"--eval-data={reader / 'data.jsonl'}", "--eval-needles", "--max-length=256"
+    fails_everywhere(ranks(2), "table of only 64 positions", run, flags(reader, "run", *more, steps=0))
+
+
 def test_an_extended_model_generates_beyond_its_old_length_without_a_warning(ranks, reader, caplog):
     more = f"--eval-data={reader / 'data.jsonl'}", "--eval-needles", "--max-length=256", "--save-every=1", "--resume"
     for steps in (1, 2):

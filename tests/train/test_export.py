@@ -88,7 +88,7 @@ def test_an_adapter_that_was_trained_under_another_config_loads_with_it(ranks, t
 
 
 @pytest.mark.parametrize(
-    ("stage", "lora", "bf16"), [(0, False, False), (2, True, True), (3, False, True), (3, True, False)]
+    ("stage", "lora", "bf16"), [(0, False, False), (2, True, True), (3, False, True), (3, True, True)]
 )
 def test_a_checkpoint_is_exported_as_the_run_would_save_it(ranks, tmp_path, stage, lora, bf16):
     more = ["--save-every=2", '--config-overrides={"rope_theta": 500}', *(["--lora-rank=2"] if lora else [])]
@@ -117,3 +117,27 @@ def test_a_released_checkpoint_is_exported(tmp_path, capsys, archive, name):
     changed = [key for key in source if not torch.equal(source[key], exported[key])]
     assert source.keys() == exported.keys() and changed and not any("visual" in key for key in changed)
     assert main([*argv, f"--model={tmp_path / 'model'}"]) == 2 and "is not empty" in capsys.readouterr().err
+
+
+def test_a_frozen_weight_that_the_source_lacks_is_in_the_checkpoint(ranks, tmp_path, capsys):
+    more = "--lora-rank=2", '--config-overrides={"tie_word_embeddings": false}', "--save-every=1"
+    ranks(2).run(run, flags(tmp_path, "run", *more, stage=3, steps=2))
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "last")]) == 0
+    exported = tensors_in_files(tmp_path / "last")
+    torch.testing.assert_close(exported, tensors_in_files(tmp_path / "run/final"), rtol=0, atol=0)
+    assert "lm_head.weight" in exported
+    next((tmp_path / "run/checkpoints/step-2/engine").glob("*.pt")).write_text("cut")
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "earlier")]) == 0
+    assert "step-2 is damaged" in capsys.readouterr().err
+
+
+def test_an_extended_config_keeps_the_source_s_spelling_too(ranks, tmp_path):
+    argv, path = flags(tmp_path, "run", "--extend-context", steps=1), tmp_path / "model/config.json"
+    config = json.loads(path.read_text()) | {"max_position_embeddings": 8, "rope_theta": 500.0, "rope_scaling": None}
+    del config["rope_parameters"]
+    path.write_text(json.dumps(config))
+    ranks(2).run(run, argv)
+    saved = json.loads((tmp_path / "run/final/config.json").read_text())
+    yarn = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 8}
+    assert (saved["rope_theta"], saved["rope_scaling"]) == (500, yarn)
+    assert load(tmp_path / "run/final").config.rope_parameters == {**yarn, "rope_theta": 500}

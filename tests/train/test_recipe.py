@@ -51,10 +51,17 @@ def test_a_recipe_holds_any_flag(tmp_path, encoding, end):
     assert args.eval_sources == [Source("c.jsonl")] and args.weights == [3, 1]
 
 
+def test_a_path_may_start_at_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    args = parsed(tmp_path, RECIPE.replace(": out", ": ~/out").replace("a.jsonl", "~/a.jsonl"))
+    assert (args.output_dir, args.data[0]) == ("/home/me/out", "/home/me/a.jsonl")
+
+
 def test_flags_win_over_a_recipe(tmp_path):
     args = parsed(tmp_path, RECIPE, "--epochs=2", "--seed=0", "--no-freeze-tower", "--split=all", "--weights", "1", "2")
     assert (args.steps, args.epochs, args.seed, args.freeze_tower, args.weights) == (None, 2, 0, False, [1, 2])
     assert args.split == "all" and args.sources[1].split is None
+    assert parsed(tmp_path, RECIPE, "--no-extend-context").extend_context is None
     args = parsed(tmp_path, RECIPE, "--data=d.txt", "--deepspeed_config=other.json")
     assert (args.sources, args.weights, args.deepspeed_config) == ([Source("d.txt")], None, "other.json")
 
@@ -63,6 +70,8 @@ def test_flags_win_over_a_recipe(tmp_path):
     ("old", "new", "message"),
     [
         ("steps: 7", "setps: 7", "setps is no flag. The nearest is steps"),
+        ("steps: 7", "sequence_parallel: 2", "keys go under deepspeed_config"),
+        ("freeze_tower: true", "freeze_tower: no", "Write true or false"),
         ("steps: 7", "steps: many", "run.yaml: argument --steps: 'many' is not a whole number"),
         ("steps: 7", "steps: [7, 8]", "8 is one value too many"),
         ("steps: 7", "steps: 7\nsteps: 8", "duplicate key"),
@@ -114,6 +123,12 @@ def test_each_source_gets_its_share_of_the_tokens(tmp_path, capsys):
     )
     assert main(["data", two_sources(tmp_path), f"--model={args.model}", "--max-length=32"]) == 0
     assert f"25.0% {(960 + 68) / 4 / 68:8.2f}  short" in capsys.readouterr().out
+
+
+def test_sources_with_one_path_stay_apart(tmp_path):
+    argv = flags(tmp_path, "run")
+    args = parse([*argv, "--data", *[str(tmp_path / "data.jsonl")] * 3, "--weights", "1", "2", "3"])
+    assert len(corpora(args, Encoder(args.model, 131), tmp_path / "run")[0].parts) == 3
 
 
 def test_a_mixture_resumes_exactly_and_its_saved_recipe_repeats_it(ranks, tmp_path):

@@ -172,6 +172,7 @@ def test_lora_adapts_every_projection_and_no_router(ranks, tmp_path, family, sta
     more = "--lora-rank=2", f"--eval-data={tmp_path / 'data.jsonl'}", "--learning-rate=0.03"
     printed = ranks(2).run(run, flags(tmp_path, "run", *more, stage=stage, steps=2))[0]
     final, adapter = tmp_path / "run/final", tensors_in_files(tmp_path / "run/final/adapter")
+    assert printed.startswith("Plan: 32 tokens fit")
     assert f"Trained weights: {sum(value.numel() for value in adapter.values()):,} of" in printed
     changed = {name for name, value in tensors_in_files(final).items() if not torch.equal(value, source[name])}
     experts = {name for name in source if ".experts." in name and "bias" not in name}

@@ -13,6 +13,7 @@ from transformers.utils import cached_file
 
 from deepspeed_alst.models import rotary
 from deepspeed_alst.models.families import model_class
+from deepspeed_alst.models.parts import find_parts
 
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
 _OLD_ROTARY_KEYS = ("rope_scaling", "rope_theta")  # as model cards still write them
@@ -141,8 +142,8 @@ def _check_scaling(config: PreTrainedConfig, wanted: Mapping[Any, Any], trust_re
             model = model_class(config).from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
     except Exception as error:
         raise ValueError(f"this family cannot be built with scaled positions ({error})") from None
-    if not any(hasattr(module, "rope_type") for module in model.get_decoder().modules()):
-        raise ValueError("no module of this model reads its rotary settings. Leave the flag out")
+    if not any(hasattr(module, "rope_type") for module in find_parts(model).decoder.modules()):
+        raise ValueError("no module of this model reads its rotary settings. Pass --no-extend-context")
 
 
 def _merged(old: Any, new: Any) -> Any:

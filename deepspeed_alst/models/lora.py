@@ -63,13 +63,15 @@ class Lora:
 
 
 def _projections(model: Any) -> Iterator[str]:
-    """Yields the plain linear layers, but for the head, routers, and Mamba's `out_proj`, which PEFT refuses."""
+    """Yields the linear layers, but for the head, routers, and Mamba's `out_proj`, which PEFT refuses."""
     for name, module in model.named_modules():
-        if type(module).forward not in (nn.Linear.forward, Conv1D.forward) or module is model.get_output_embeddings():
+        if not isinstance(module, nn.Linear | Conv1D) or module is model.get_output_embeddings():
             continue
         parent_name, _, own_name = name.rpartition(".")
         parent = model.get_submodule(parent_name)
-        is_router = "router" in name or (own_name == "gate" and hasattr(parent, "experts"))
+        is_router = "router" in f"{name} {type(module).__name__}".lower() or (
+            own_name == "gate" and hasattr(parent, "experts")
+        )
         if not is_router and not (own_name == "out_proj" and hasattr(parent, "D")):
             yield name
 

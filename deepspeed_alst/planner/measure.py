@@ -126,7 +126,7 @@ class _ModelSample:
             self._shared = max(self._ledger.live - hidden.nbytes, 0)
         weights = [(name, weight.shape, weight.requires_grad) for name, weight in layer.named_parameters()]
         masks = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, MaskSpec)]
-        kind = type(layer), hidden.requires_grad, *weights, *masks
+        kind = type(layer), hidden.requires_grad, frozenset(weights), *masks  # An adapter may reorder the weights.
         self._kinds.append(kind)
 
         def stand_in(recording_call: Callable[..., Any]) -> Any:

@@ -41,11 +41,12 @@ class Sample:
             with ledger:
                 result = function(*with_tensors(args, [leaves[0].clone(), *leaves[1:]]))  # A tile clones its input too.
             self._saved, first = ledger.live, tensors_in(result)[0]
-            if first.requires_grad:
-                seed, trained = torch.empty_like(first), [leaf for leaf in leaves if leaf.requires_grad]
+            trained = [*(leaf for leaf in leaves if leaf.requires_grad), *self._weights]
+            if first.requires_grad and trained:  # All the trained weights of a first layer may lie in its mixer.
+                seed = torch.empty_like(first)
                 ledger.section = self._arrived
                 with ledger:
-                    torch.autograd.grad(first, [*trained, *self._weights], seed, allow_unused=True)
+                    torch.autograd.grad(first, trained, seed, allow_unused=True)
         return result
 
     def note_exchange(self) -> None:

@@ -33,10 +33,10 @@ def schedule(links: Sequence[Link], size: int, spilled: int, free_at_end: int) -
     count, chain = len(links), _Chain(links, size)
     # Forward's own stores cost no rerun. `best[i, n]` is the time from layer i on, if its input is the n-th of them.
     used = np.maximum(np.arange(count + 1) - spilled, 0) * size
-    segments = np.where(used < chain.units, chain.seconds[:, :, np.minimum(used, chain.units - 1)], np.inf)
+    columns, beyond = np.minimum(used, chain.units - 1), np.where(used < chain.units, 0, np.inf)
     best, following = np.full((count, count + 2), np.inf), np.zeros((count, count + 1), int)
     for first in reversed(range(count)):
-        options = segments[: count - first, first].copy()
+        options = chain.seconds[: count - first, first][:, columns] + beyond
         options[:-1] += best[first + 1 :, 1:]
         options[-1, used > free_at_end] = np.inf
         best[first, :-1], following[first] = options.min(0), first + 1 + options.argmin(0)
@@ -65,9 +65,9 @@ class _Chain:
         )
         most = count * size + int(attention.sum())
         self.units = units = min(int(max(free.max(), free_with_attention.max())) + size, most) + 1
-        taken, elapsed = np.arange(units), np.cumsum([0, *rerun[:, 0]])
+        taken, elapsed = np.arange(units), np.cumsum([0, *rerun[:, 0]], dtype=np.float32)
         others = np.maximum(taken - size, 0)
-        table = np.full((count, count, units + size + int(attention.max())), np.inf)
+        table = np.full((count, count, units + size + int(attention.max())), np.inf, np.float32)
         table[0, :, :units] = np.where(others <= free, attend, np.inf)
         with_attention = np.where((others <= free_with_attention) & (attention > 0), rerun, np.inf)
         for span in range(1, count):

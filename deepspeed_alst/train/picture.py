@@ -1,5 +1,6 @@
 """The picture with which a run ends: its loss, the loss by position before and after, and the needle grid."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -20,8 +21,9 @@ def draw(lines: Sequence[Line], old_length: int | None, path: Path) -> None:
     ends = evaluated[:1] + evaluated[1:][-1:]
     grids = [line for line in ends if "eval_needles" in line]
     count = bool(steps) + bool(ends) + len(grids)
-    figure = Figure(figsize=(4.2 * count, 3.6), layout="constrained")
-    panels = iter(figure.subplots(1, count, squeeze=False)[0])
+    rows = math.ceil(count / 2)
+    figure = Figure(figsize=(4.6 * min(count, 2), 3.3 * rows), layout="constrained")
+    panels = (figure.add_subplot(rows, min(count, 2), place + 1) for place in range(count))
     if steps:
         _loss_curve(next(panels), steps, [line for line in lines if "eval_loss" in line])
     if ends:

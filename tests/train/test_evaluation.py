@@ -120,7 +120,7 @@ def test_an_extended_model_generates_beyond_its_old_length_without_a_warning(ran
     for steps in (1, 2):
         printed = ranks(2).run(run, flags(reader, "run", *more, "--extend-context", steps=steps))[0]
     assert "64 → 256" in printed and "positions. Add" not in printed
-    assert list(evaluations(reader / "run")) == [0, 1, 2] and Image.open(reader / "run/report.png").width > 1500
+    assert list(evaluations(reader / "run")) == [0, 1, 2] and Image.open(reader / "run/report.png").height > 700
     fails_everywhere(ranks(2), "--extend-context was 'auto'", run, flags(reader, "run", *more))
     shutil.rmtree(reader / "model")
     logging.getLogger("transformers").addHandler(caplog.handler)

@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from transformers.models.auto import modeling_auto
 
 from deepspeed_alst.models.families import EXACT, model_class, verdicts
+from deepspeed_alst.models.lora import Lora
 from deepspeed_alst.train import setup
 from deepspeed_alst.train.export import save_model
 from deepspeed_alst.train.verdict import Forecast
@@ -181,3 +182,10 @@ def test_lora_adapts_every_projection_and_no_router(ranks, tmp_path, family, sta
     load, reached = transformers.AutoModelForCausalLM.from_pretrained, metrics(tmp_path / "run", "eval_loss")[-1]
     for model in (load(final), PeftModel.from_pretrained(load(tmp_path / "model"), final / "adapter")):
         assert oracle_loss(model, [corpus_of(tmp_path).batch([0])]).item() == pytest.approx(reached, rel=1e-4)
+
+
+@pytest.mark.parametrize("family", ["falcon", "gpt2", "llama4_text"])
+def test_lora_takes_other_classes_of_linear_layer(family):
+    adapted = Lora(2).applied_to(build(shrink(transformers.AutoConfig.for_model(family))))
+    names = adapted.base_model.targeted_module_names
+    assert any("att" in name for name in names) and not any("router" in name for name in names)

@@ -75,13 +75,18 @@ class StepRecord:
     plan: Plan
     predicted: MemoryUse
     before: int = 0  # what was allocated when the pass began
-    added: int = 0  # the most that forward and backward allocated beyond what was held before
+    added: int = 0  # the most that forward and backward allocated beyond what is held between steps
 
 
 @contextlib.contextmanager
 def recorded_steps():
     """Yields a list that gets a record of each training pass. No launch may be refused or made on a null pointer."""
-    records, log, backward = [], Budget._log, DeepSpeedEngine.backward
+    records, log, forward, backward = [], Budget._log, DeepSpeedEngine.forward, DeepSpeedEngine.backward
+    between_steps = []  # By the time of the plan, ZeRO-3 has already fetched the first layers.
+
+    def entered(*args, **kwargs):
+        between_steps.append(torch.cuda.memory_allocated())
+        return forward(*args, **kwargs)
 
     def planned(self, plan, use):
         torch.cuda.reset_peak_memory_stats()
@@ -90,9 +95,12 @@ def recorded_steps():
 
     def measured(*args, **kwargs):
         backward(*args, **kwargs)
-        records[-1].added = torch.cuda.max_memory_allocated() - records[-1].before
+        records[-1].added = torch.cuda.max_memory_allocated() - between_steps[-1]
 
-    with mock.patch.object(Budget, "_log", planned), mock.patch.object(DeepSpeedEngine, "backward", measured):
+    with (
+        mock.patch.object(Budget, "_log", planned),
+        mock.patch.multiple(DeepSpeedEngine, forward=entered, backward=measured),
+    ):
         yield records
     assert not card().null_launches and not card().refused_launches
 
@@ -116,7 +124,7 @@ def train(model, config, batches):
 def assert_predicted(record):
     """The prediction may be as low as a budget allows for.
 
-    It counts the most weights that ZeRO-3 may gather, 3 GiB by default, though some of those are held between steps.
+    It also counts the most weights that ZeRO-3 may gather, 3 GiB by default, whether or not they are there at the peak.
     """
     predicted, added = record.predicted.peak / GIB, record.added / GIB
-    assert SIZE_SHARE * added <= predicted <= 1.05 * added + 3, str(record.plan)
+    assert SIZE_SHARE * added <= predicted <= 1.05 * added + 3, (predicted, added, str(record.plan))

@@ -11,7 +11,12 @@ from deepspeed_alst.upstream.patching import UpstreamError, intercept, patch_att
 from deepspeed_alst.upstream.versions import TESTED, warn_of_newer_versions
 from tests.harness import ROOT
 
-PINNED = dict(re.findall(r"^(\S+)==(\S+)", (ROOT / "constraints.txt").read_text(), re.MULTILINE))
+
+def pinned_in(file):
+    return dict(re.findall(r"^(\S+)==(\S+)", (ROOT / file).read_text(), re.MULTILINE))
+
+
+PINNED = pinned_in("constraints.txt")
 
 
 def test_a_missing_target_is_an_error():
@@ -40,5 +45,6 @@ def test_only_a_newer_minor_version_gets_a_warning(monkeypatch, recwarn):
 
 
 def test_tested_and_swept_versions_are_the_pinned_ones():
-    assert all(PINNED[name].startswith(f"{version}.") for name, version in TESTED.items())
+    newest = PINNED | pinned_in("constraints-cuda.txt")
+    assert all(newest[name].startswith(f"{version}.") for name, version in TESTED.items())
     assert swept_on() == {name: PINNED[name] for name in ("torch", "deepspeed", "transformers")}

@@ -20,7 +20,7 @@ def draw(lines: Sequence[Line], old_length: int | None, path: Path) -> None:
     evaluated = [line for line in lines if "eval_loss_by_position" in line]
     ends = evaluated[:1] + evaluated[1:][-1:]
     grids = [line for line in ends if "eval_needles" in line]
-    count = bool(steps) + bool(ends) + len(grids)
+    count = max(bool(steps) + bool(ends) + len(grids), 1)
     rows = math.ceil(count / 2)
     figure = Figure(figsize=(4.6 * min(count, 2), 3.3 * rows), layout="constrained")
     panels = (figure.add_subplot(rows, min(count, 2), place + 1) for place in range(count))

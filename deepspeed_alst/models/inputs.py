@@ -198,7 +198,8 @@ def _options(model: PreTrainedModel, call: Mapping[str, Any], named: set[str]) -
 
 def _vocabulary(head: torch.nn.Module) -> int | None:
     """PEFT gives a tied copy of the head its sizes in the wrong order, so the weight is asked where it is plain."""
-    weight = getattr(head, "weight", None)
+    # ZeRO-3 would gather a weight that is looked up by name.
+    weight = next((each for each in head.parameters() if len(whole_shape(each)) == 2), None)
     if weight is not None and is_plain(weight) and hasattr(head, "out_features"):
         return whole_shape(weight)[0]
     return getattr(head, "out_features", None)

@@ -82,7 +82,8 @@ def _serve(pipe: Connection, rank: int, size: int, port: int, cuda: bool) -> Non
     torch.set_num_threads(1)
     multiprocessing.set_start_method("fork", force=True)  # for data loaders, as under the launcher
     skip_inference_op()
-    torch.distributed.init_process_group("gloo")  # DeepSpeed would bind it to the card, and gloo cannot split then.
+    # DeepSpeed would bind the group to the card, and gloo cannot split then.
+    torch.distributed.init_process_group("gloo", timeout=deepspeed.constants.default_pg_timeout)
     deepspeed.init_distributed("gloo", verbose=False)
     while True:
         try:

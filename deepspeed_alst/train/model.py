@@ -19,7 +19,7 @@ from deepspeed_alst.models.families import EXACT, media_verdict, model_class
 from deepspeed_alst.models.loading import load_model_config, with_context
 from deepspeed_alst.models.parts import language_model
 from deepspeed_alst.models.tower import Tower
-from deepspeed_alst.upstream.conversions import converting_like
+from deepspeed_alst.upstream.conversions import loading_partitioned
 from deepspeed_alst.upstream.deepspeed import whole_shape
 from deepspeed_alst.upstream.patching import raised_inside
 
@@ -52,7 +52,7 @@ def load_model(
             fresh = loader.from_config(copy.deepcopy(model_config), trust_remote_code=args.trust_remote_code)
         # transformers partitions while this object lives.
         partitioning = HfDeepSpeedConfig(config) if config and is_accelerate_available() else None
-        with converting_like(fresh):
+        with loading_partitioned(fresh):
             model = loader.from_pretrained(
                 args.model,
                 config=copy.deepcopy(model_config),

@@ -5,12 +5,13 @@ names are followed forward here, from the checkpoint, and only the changes of la
 """
 
 import copy
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, modeling_utils
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     WeightConverter,
@@ -81,8 +82,26 @@ class CheckpointLayout:
         return restored, lacking
 
 
-def converting_like(model: PreTrainedModel) -> AbstractContextManager[None]:
-    """Inside the block, loading under ZeRO-3 takes the weights' shapes from `model`, as partitioned ones have none."""
-    name = "_apply_weight_conversions_to_state_dict"
-    convert = getattr(zero_3_loading, name)
-    return patch_attribute(zero_3_loading, name, lambda partitioned, *args: convert(model, *args))
+@contextmanager
+def loading_partitioned(whole: PreTrainedModel) -> Iterator[None]:
+    """Inside the block, loading under ZeRO-3 reads no shape of a partitioned weight. `whole` is a copy on `meta`."""
+    convert = zero_3_loading._apply_weight_conversions_to_state_dict
+    load = modeling_utils._load_state_dict_into_zero3_model
+
+    def convert_like_whole(model: PreTrainedModel, *args: Any) -> Any:
+        return convert(whole, *args)
+
+    def load_and_mark(model: PreTrainedModel, *args: Any) -> Any:
+        """Some families' `_init_weights` read a weight's shape before they find that it needs no values."""
+        result = load(model, *args)
+        for module in model.modules():
+            is_loaded = [getattr(weight, "_is_hf_initialized", False) for weight in module.parameters()]
+            if is_loaded and all(is_loaded) and not list(module.buffers()):
+                module._is_hf_initialized = True
+        return result
+
+    with (
+        patch_attribute(zero_3_loading, "_apply_weight_conversions_to_state_dict", convert_like_whole),
+        patch_attribute(modeling_utils, "_load_state_dict_into_zero3_model", load_and_mark),
+    ):
+        yield

@@ -63,11 +63,13 @@ def token_count(text: str) -> int:
 def add_override_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--config-overrides",
-        type=json_object,
-        default={},
-        metavar="JSON",
+        **_json_flag(),
         help="""changes to the model's config, such as '{"rope_parameters": {"rope_type": "yarn", "factor": 4}}'""",
     )
+
+
+def _json_flag() -> dict[str, Any]:
+    return {"type": json_object, "default": {}, "metavar": "JSON"}
 
 
 def json_object(text: str) -> dict[str, Any]:
@@ -95,16 +97,12 @@ def add_data_flags(parser: argparse.ArgumentParser) -> None:
     add("--chat-template", help="a .jinja file, or a model whose template to use (default: the model's own)")
     add(
         "--chat-template-kwargs",
-        type=json_object,
-        default={},
-        metavar="JSON",
+        **_json_flag(),
         help="""variables for the template, such as '{"enable_thinking": false}'""",
     )
     add(
         "--processor-kwargs",
-        type=json_object,
-        default={},
-        metavar="JSON",
+        **_json_flag(),
         help="""for the processor of images and videos, such as '{"fps": 1}'""",
     )
     add(

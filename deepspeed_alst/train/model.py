@@ -3,7 +3,6 @@
 import argparse
 import copy
 import itertools
-import math
 import re
 from collections.abc import Collection
 from typing import Any
@@ -19,6 +18,7 @@ from deepspeed_alst.models.families import EXACT, media_verdict, model_class
 from deepspeed_alst.models.loading import load_model_config, with_context
 from deepspeed_alst.models.parts import language_model
 from deepspeed_alst.models.tower import Tower
+from deepspeed_alst.planner.zero_states import WeightCounts
 from deepspeed_alst.upstream.conversions import loading_partitioned
 from deepspeed_alst.upstream.deepspeed import whole_shape
 from deepspeed_alst.upstream.patching import raised_inside
@@ -123,6 +123,6 @@ def check_positions(model: Any, longest: int) -> None:
 
 
 def count_weights(model: nn.Module) -> str:
-    sizes = [(math.prod(whole_shape(weight)), weight.requires_grad) for weight in model.parameters()]
-    trained, total = sum(size for size, is_trained in sizes if is_trained), sum(size for size, _ in sizes)
+    counts = WeightCounts.of(model)
+    trained, total = counts.trained, counts.total
     return f"Trained weights: {trained:,} of {total:,}, or {trained / total:.2%}."

@@ -14,11 +14,9 @@ Line = dict[str, Any]  # of metrics.jsonl
 _BEFORE, _AFTER, _MISSED, _FOUND = "#888888", "#1f6fb4", "#f2c9b8", "#b5d9f0"
 
 
-def draw(lines: Sequence[Line], old_length: int | None, path: Path) -> None:
-    """`old_length` is the context that the run has extended, if it has."""
+def draw(lines: Sequence[Line], ends: Sequence[Line], old_length: int | None, path: Path) -> None:
+    """`ends` are the first and the last evaluation. `old_length` is the context before any extension."""
     steps = [line for line in lines if "loss" in line]
-    evaluated = [line for line in lines if "eval_loss_by_position" in line]
-    ends = evaluated[:1] + evaluated[1:][-1:]
     grids = [line for line in ends if "eval_needles" in line]
     count = max(bool(steps) + bool(ends) + len(grids), 1)
     rows = math.ceil(count / 2)

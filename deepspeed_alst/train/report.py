@@ -45,7 +45,8 @@ class Report:
     def draw(self, old_context: int | None) -> Path:
         from deepspeed_alst.train.picture import draw  # Only one rank needs matplotlib, and only at the end.
 
-        draw(self.lines(), old_context, self._path.with_name(PICTURE))
+        lines = self.lines()
+        draw(lines, _first_and_last_evaluation(lines), old_context, self._path.with_name(PICTURE))
         return self._path.with_name(PICTURE)
 
     def close(self) -> None:
@@ -54,8 +55,7 @@ class Report:
 
 def describe_evaluation(lines: Sequence[dict[str, Any]]) -> str:
     """Compares the first evaluation with the last."""
-    evaluated = [line for line in lines if "eval_loss_by_position" in line]
-    ends, texts = evaluated[:1] + evaluated[1:][-1:], []
+    ends, texts = _first_and_last_evaluation(lines), []
 
     def add(label: str, values: Sequence[float | None], style: str) -> None:
         texts.append(f"{label}: {' → '.join('NaN' if each is None else format(each, style) for each in values)}.")
@@ -67,6 +67,11 @@ def describe_evaluation(lines: Sequence[dict[str, Any]]) -> str:
     if found := [line["eval_needle_accuracy"] for line in ends if "eval_needle_accuracy" in line]:
         add("Needles found", found, ".0%")
     return " ".join(texts)
+
+
+def _first_and_last_evaluation(lines: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    evaluated = [line for line in lines if "eval_loss_by_position" in line]
+    return evaluated[:1] + evaluated[1:][-1:]
 
 
 def _finite(value: Any) -> Any:

@@ -130,6 +130,7 @@ def set_up(args: argparse.Namespace, world: Group, stack: contextlib.ExitStack, 
         writer = None
         if world.rank == 0 and steps:
             writer = ModelWriter(args.model, model, Companions(args.model, source_config, model_config, state))
+    with raise_on_all_ranks(world):  # Apart, so that no rank adds adapters while the first has failed.
         if lora:
             model = lora.applied_to(model).train()
         if version >= 3:

@@ -20,7 +20,7 @@ from peer import best_attention, patch_peer, peer_loss
 from transformers import AutoConfig
 
 import deepspeed_alst
-from deepspeed_alst.models.families import model_class
+from deepspeed_alst.models.structure.families import model_class
 from deepspeed_alst.upstream.deepspeed import skip_inference_op
 
 CUDA = torch.cuda.is_available()

@@ -10,10 +10,10 @@ from unittest import mock
 import torch
 from measure import Contender, go_on, join_ranks, make_batch, report
 
-from deepspeed_alst.models import layers
-from deepspeed_alst.models.prepared import PreparedModel
-from deepspeed_alst.models.sharded_pass import ShardedPass
-from deepspeed_alst.runtime.budget import Budget
+from deepspeed_alst.models.forward import layers
+from deepspeed_alst.models.forward.prepared import PreparedModel
+from deepspeed_alst.models.forward.sharded_pass import ShardedPass
+from deepspeed_alst.planner.budget import Budget
 
 TIMED = {
     "call": (PreparedModel, "_sharded"),

@@ -17,7 +17,7 @@ from deepspeed_alst.flags import (
     add_override_flag,
     at_least,
     check_lora_flags,
-    require,
+    require_flags,
     settle_data_flags,
     size_in_bytes,
     token_count,
@@ -86,7 +86,7 @@ def _parser(argv: list[str]) -> argparse.ArgumentParser:
 
 def _data(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     args = with_recipe(parser, argv, ignored=vars(make_parser().parse_args([])))
-    require(parser, args, "--model", "--data", "--max-length")
+    require_flags(parser, args, "--model", "--data", "--max-length")
     settle_data_flags(parser, args)
     from deepspeed_alst.corpus.encode import Encoder
     from deepspeed_alst.corpus.mixture import corpora
@@ -116,8 +116,8 @@ def _plan(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     print(f"Measuring {args.model} without its weights. This takes some seconds.", file=sys.stderr, flush=True)
     with contextlib.redirect_stdout(sys.stderr):  # DeepSpeed logs to the standard output that it sees on import.
         from deepspeed_alst.config import load_config
-        from deepspeed_alst.models.loading import load_model_config
-        from deepspeed_alst.models.lora import Lora
+        from deepspeed_alst.models.loading.lora import Lora
+        from deepspeed_alst.models.loading.model import load_model_config
         from deepspeed_alst.planner.cards import CARDS, card_named
         from deepspeed_alst.planner.estimate import Cluster, Estimator
         from deepspeed_alst.planner.report import describe, model_positions, plan, recommend
@@ -152,7 +152,7 @@ def _plan(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
 def _verify(args: argparse.Namespace) -> int:
     from transformers import AutoConfig, AutoModelForImageTextToText
 
-    from deepspeed_alst.models.families import EXACT, model_class
+    from deepspeed_alst.models.structure.families import EXACT, model_class
     from deepspeed_alst.verifier.ranks import Ranks
     from deepspeed_alst.verifier.verify import verify, verify_media
 

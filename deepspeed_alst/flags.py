@@ -115,7 +115,7 @@ def add_data_flags(parser: argparse.ArgumentParser) -> None:
     add("--skip-bad-rows", **SWITCH, help="count and leave out rows that cannot be used, instead of stopping")
 
 
-def require(parser: argparse.ArgumentParser, args: argparse.Namespace, *flags: str) -> None:
+def require_flags(parser: argparse.ArgumentParser, args: argparse.Namespace, *flags: str) -> None:
     """argparse cannot require these flags itself, as a recipe may hold them."""
     if missing := [flag for flag in flags if not getattr(args, flag.removeprefix("--").replace("-", "_"))]:
         parser.error(f"the following arguments are required: {', '.join(missing)}")

@@ -1,4 +1,5 @@
 import functools
+import multiprocessing
 import os
 
 import pytest
@@ -16,12 +17,16 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def ranks():
-    """`ranks(n)` is a pool of n gloo ranks that lasts the whole run."""
+    """`ranks(n)` is a pool of n gloo ranks that lasts the whole run.
+
+    The ranks are forked from a server that has imported the libraries once, so a new pool starts in a second.
+    """
+    multiprocessing.set_forkserver_preload(["tests.preload"])
     pools = []
 
     @functools.cache
     def pool(size):
-        pools.append(Ranks(size))
+        pools.append(Ranks(size, start_method="forkserver"))
         return pools[-1]
 
     yield pool

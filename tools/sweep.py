@@ -9,7 +9,7 @@ from typing import Any
 import transformers
 from transformers.models.auto import modeling_auto
 
-from deepspeed_alst.models.families import BY_FRAME, EXACT, TABLE
+from deepspeed_alst.models.structure.families import BY_FRAME, EXACT, TABLE
 from deepspeed_alst.verifier.ranks import Ranks
 from deepspeed_alst.verifier.verify import Verdict, verify, verify_media
 
@@ -53,7 +53,7 @@ def main() -> None:
                 tables[key][name] = max(tables[key].get(name, verdict), verdict, key=_rank)
     versions = {name: version(name).partition("+")[0] for name in ("torch", "deepspeed", "transformers")}
     table = {"versions": versions, "families": tables["text"], "image": tables["image"], "video": tables["video"]}
-    (ROOT / "deepspeed_alst/models" / TABLE).write_text(json.dumps(table, indent=0, sort_keys=True) + "\n")
+    (ROOT / "deepspeed_alst/models/structure" / TABLE).write_text(json.dumps(table, indent=0, sort_keys=True) + "\n")
 
     def cell(name: str, found: dict[str, Verdict], key: str) -> str:
         verdict, (own, error, mixers) = tables[key].get(name, ""), found.get(key, Verdict(""))

@@ -16,9 +16,9 @@ from deepspeed_alst.attention.heads import HeadSplit
 from deepspeed_alst.attention.sharded import MaskSpec, ShardedSequence
 from deepspeed_alst.config import Settings
 from deepspeed_alst.kernels.table import KernelChoice
-from deepspeed_alst.models.attention import choose_kernels, read_attention_call
-from deepspeed_alst.models.families import check_attention_only
-from deepspeed_alst.models.masks import overlay_error, read_mask
+from deepspeed_alst.models.intercept.attention import choose_kernels, read_attention_call
+from deepspeed_alst.models.intercept.masks import overlay_error, read_mask
+from deepspeed_alst.models.structure.families import check_attention_only
 from deepspeed_alst.parallel.collectives import assemble, gather_or_raise
 from deepspeed_alst.parallel.groups import Group, Topology
 from deepspeed_alst.parallel.launch import start_distributed

@@ -26,9 +26,9 @@ from deepspeed_alst.corpus.replies import Replies
 from deepspeed_alst.corpus.tags import MediaRules
 from deepspeed_alst.corpus.template import ChatTemplate, map_strings
 from deepspeed_alst.corpus.tokens import BREAK, Tokens
-from deepspeed_alst.models.families import model_class
-from deepspeed_alst.models.loading import load_model_config, source_file
-from deepspeed_alst.models.source_files import PROCESSOR_FILES, read_source_files
+from deepspeed_alst.models.loading.model import load_model_config, source_file
+from deepspeed_alst.models.loading.source_files import PROCESSOR_FILES, read_source_files
+from deepspeed_alst.models.structure.families import model_class
 
 _SPELLED_SPECIAL = "Texts that spell a special token, which stays text (--parse-special-tokens makes it that token)"
 _LFS_POINTER = "version https://git-lfs.github.com/spec/"

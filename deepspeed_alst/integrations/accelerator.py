@@ -19,9 +19,9 @@ from deepspeed_alst.parallel.collectives import gather_objects
 from deepspeed_alst.parallel.groups import strided_group, world_group
 from deepspeed_alst.parallel.launch import start_distributed
 from deepspeed_alst.runtime.prepare import initialize
+from deepspeed_alst.upstream.accelerate import set_device_mesh, wrap_engine_setup
 from deepspeed_alst.upstream.patching import intercept, patch_attribute
 from deepspeed_alst.upstream.torch import tree_leaves
-from deepspeed_alst.upstream.transformers import set_device_mesh, wrap_engine_setup
 
 
 def prepare_accelerator(accelerator: Accelerator) -> Accelerator:

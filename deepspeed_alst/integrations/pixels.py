@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from accelerate.utils import send_to_device
 
-from deepspeed_alst.models.media import PIXELS
+from deepspeed_alst.models.vision.media import PIXELS
 
 
 def moved_but_for_pixels(batch: Any, move: Callable[[Any], Any], dtype: torch.dtype | None = None) -> Any:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from deepspeed_alst.devices import seeded
 from deepspeed_alst.integrations.accelerator import Replicas
-from deepspeed_alst.models.prepared import PreparedModel
+from deepspeed_alst.models.forward.prepared import PreparedModel
 from deepspeed_alst.parallel.collectives import gather_or_raise, share_first
 from deepspeed_alst.parallel.groups import world_group
 from deepspeed_alst.upstream import trl

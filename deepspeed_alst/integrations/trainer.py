@@ -17,12 +17,12 @@ from deepspeed_alst.integrations.distillation import gkd_loss
 from deepspeed_alst.integrations.pixels import moved_but_for_pixels
 from deepspeed_alst.integrations.smoothing import TiledSmoother, smooth_next_tokens
 from deepspeed_alst.integrations.trl import TrlSupport
-from deepspeed_alst.models.parts import language_model
-from deepspeed_alst.models.prepared import prepared_of
+from deepspeed_alst.models.forward.prepared import prepared_of
 from deepspeed_alst.models.queries import QUERY
+from deepspeed_alst.models.structure.parts import language_model
 from deepspeed_alst.runtime.prepare import initialize
 from deepspeed_alst.upstream.patching import patch_attribute
-from deepspeed_alst.upstream.transformers import TrainerHooks, check_trainer
+from deepspeed_alst.upstream.trainer import TrainerHooks, check_trainer
 from deepspeed_alst.upstream.trl import note_rollout_sizes
 
 _SMOOTHING = (

@@ -17,8 +17,8 @@ from deepspeed_alst.integrations.accelerator import Replicas, engine_started_by
 from deepspeed_alst.integrations.distillation import distillation_loss
 from deepspeed_alst.integrations.fused_head import FusedHead
 from deepspeed_alst.integrations.sampling import Sampling
-from deepspeed_alst.models.parts import language_model
-from deepspeed_alst.models.prepared import PreparedModel, prepared_of
+from deepspeed_alst.models.forward.prepared import PreparedModel, prepared_of
+from deepspeed_alst.models.structure.parts import language_model
 from deepspeed_alst.runtime.prepare import prepare
 from deepspeed_alst.upstream import trl
 

@@ -13,14 +13,14 @@ from deepspeed_alst.attention.sharded import TwoWay
 from deepspeed_alst.batch.documents import BOUNDARY_KEYS, IGNORE, MEDIA, Documents, find_documents, like
 from deepspeed_alst.batch.layout import Layout
 from deepspeed_alst.config import Settings
-from deepspeed_alst.models.image_masks import ImageMasks
-from deepspeed_alst.models.media import TOKEN_TYPES
-from deepspeed_alst.models.parts import HeadKind
+from deepspeed_alst.models.checks.stand_ins import is_plain
 from deepspeed_alst.models.queries import QUERY, TeacherQuery, TokenQuery
-from deepspeed_alst.models.rope_axes import rope_positions
-from deepspeed_alst.models.stand_ins import is_plain
 from deepspeed_alst.models.state import Findings
-from deepspeed_alst.models.tower import Tower
+from deepspeed_alst.models.structure.parts import HeadKind
+from deepspeed_alst.models.vision.image_masks import ImageMasks
+from deepspeed_alst.models.vision.media import TOKEN_TYPES
+from deepspeed_alst.models.vision.rope_axes import rope_positions
+from deepspeed_alst.models.vision.tower import Tower
 from deepspeed_alst.parallel.groups import Topology
 from deepspeed_alst.trees import Opaque, tensors_in, with_tensors
 from deepspeed_alst.upstream.deepspeed import whole_shape

@@ -11,8 +11,8 @@ from transformers import PreTrainedModel
 
 from deepspeed_alst.activations.offload import Copier
 from deepspeed_alst.kernels.table import KernelChoice
-from deepspeed_alst.models.norms import FusedNorms
-from deepspeed_alst.models.parts import find_parts
+from deepspeed_alst.models.intercept.norms import FusedNorms
+from deepspeed_alst.models.structure.parts import find_parts
 from deepspeed_alst.upstream.deepspeed import is_zero_hook
 from deepspeed_alst.upstream.torch import global_hooks, hook_tables, modules_in, own_weights
 

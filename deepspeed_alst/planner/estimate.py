@@ -15,11 +15,11 @@ from transformers import PreTrainedConfig
 from deepspeed_alst.activations.plan import Plan, TowerNeed
 from deepspeed_alst.config import Settings, accumulation_steps, compute_dtype, read_settings
 from deepspeed_alst.kernels.base import Capability
-from deepspeed_alst.models.families import check_model
-from deepspeed_alst.models.lora import Lora
-from deepspeed_alst.models.mixers import mixer_mode, sharded_mixers
-from deepspeed_alst.models.parts import find_parts, language_model
-from deepspeed_alst.models.tower import Tower
+from deepspeed_alst.models.intercept.mixers import mixer_mode, sharded_mixers
+from deepspeed_alst.models.loading.lora import Lora
+from deepspeed_alst.models.structure.families import check_model
+from deepspeed_alst.models.structure.parts import find_parts, language_model
+from deepspeed_alst.models.vision.tower import Tower
 from deepspeed_alst.planner.cards import CARDS, GIB, Card, card_like
 from deepspeed_alst.planner.costs import PassCosts, Workload
 from deepspeed_alst.planner.ledger import Counts

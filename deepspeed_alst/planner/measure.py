@@ -14,12 +14,12 @@ from deepspeed_alst.attention.sharded import AttentionCall, MaskSpec
 from deepspeed_alst.kernels.base import Capability
 from deepspeed_alst.kernels.expected import ExpectedKernels
 from deepspeed_alst.loss.logprobs import Logprobs
-from deepspeed_alst.models.attention import Route, intercept_attention
-from deepspeed_alst.models.logits import DeferredLogits
-from deepspeed_alst.models.masks import read_mask
-from deepspeed_alst.models.parts import HeadKind, find_parts
-from deepspeed_alst.models.positions import shard_proof
-from deepspeed_alst.models.recorded import with_recordings
+from deepspeed_alst.models.heads.logits import DeferredLogits
+from deepspeed_alst.models.intercept.attention import AttentionRoute, intercept_attention
+from deepspeed_alst.models.intercept.masks import read_mask
+from deepspeed_alst.models.intercept.positions import global_positions
+from deepspeed_alst.models.intercept.recorded import with_recordings
+from deepspeed_alst.models.structure.parts import HeadKind, find_parts
 from deepspeed_alst.planner.measure_layer import LayerSample, Setting
 from deepspeed_alst.planner.meta import MetaLedger
 from deepspeed_alst.planner.meta_model import on_meta
@@ -108,8 +108,10 @@ class _ModelSample:
         if "skip_logits" in inspect.signature(forward).parameters:  # Liger-Kernel's forward would fuse its own loss.
             call["skip_logits"] = False
         with ExitStack() as stack:
-            stack.enter_context(intercept_attention(parts.configs, Route(_refuse_attention, make_mask=read_mask)))
-            stack.enter_context(shard_proof(parts, tokens - 1))
+            stack.enter_context(
+                intercept_attention(parts.configs, AttentionRoute(_refuse_attention, make_mask=read_mask))
+            )
+            stack.enter_context(global_positions(parts, tokens - 1))
             for layer in parts.layers:
                 stack.enter_context(patch_call(layer, functools.partial(self._call_layer, layer, whole_call(layer))))
             for norm in parts.norms:  # They run in tiles, and keep only their input.

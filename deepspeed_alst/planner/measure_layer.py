@@ -13,11 +13,11 @@ from deepspeed_alst.attention.blocks import row_height
 from deepspeed_alst.attention.sharded import Attend, AttentionCall
 from deepspeed_alst.kernels.base import Capability, Problem, empty_token_major
 from deepspeed_alst.kernels.table import KernelChoice
-from deepspeed_alst.models.attention import Route, intercept_attention
-from deepspeed_alst.models.mixers import intercept_recurrences, sharded_mixers
-from deepspeed_alst.models.norms import FusedNorms
-from deepspeed_alst.models.parts import Parts, mlps_of
-from deepspeed_alst.models.recorded import unrecorded
+from deepspeed_alst.models.intercept.attention import AttentionRoute, intercept_attention
+from deepspeed_alst.models.intercept.mixers import intercept_recurrences, sharded_mixers
+from deepspeed_alst.models.intercept.norms import FusedNorms
+from deepspeed_alst.models.intercept.recorded import unrecorded
+from deepspeed_alst.models.structure.parts import Parts, mlps_of
 from deepspeed_alst.planner.meta import MetaLedger
 from deepspeed_alst.planner.profile import AttentionShape, LayerProfile, Line, MixerProfile, SkippedProducts
 from deepspeed_alst.planner.sampling import Sample
@@ -76,7 +76,7 @@ class LayerSample:
 
     def _run(self, attend: Attend, mix: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         with ExitStack() as stack:
-            stack.enter_context(intercept_attention(self._setting.parts.configs, Route(attend)))
+            stack.enter_context(intercept_attention(self._setting.parts.configs, AttentionRoute(attend)))
             for mixer in self._is_sharded:
                 stack.enter_context(patch_attribute(mixer, "forward", functools.partial(mix, mixer, mixer.forward)))
             for norm, fused in self._norms.items():

@@ -13,10 +13,10 @@ import transformers
 from torch import nn
 from transformers import PreTrainedConfig
 
-from deepspeed_alst.models.families import model_class
-from deepspeed_alst.models.lora import Lora
-from deepspeed_alst.models.recorded import unrecorded
-from deepspeed_alst.models.stand_ins import is_plain
+from deepspeed_alst.models.checks.stand_ins import is_plain
+from deepspeed_alst.models.intercept.recorded import unrecorded
+from deepspeed_alst.models.loading.lora import Lora
+from deepspeed_alst.models.structure.families import model_class
 from deepspeed_alst.upstream.deepspeed import whole_shape
 from deepspeed_alst.upstream.patching import patch_attribute
 from deepspeed_alst.upstream.torch import copy_hooks, state_restored, with_buffers, with_hooks, with_weights

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from deepspeed_alst.config import SECTION, read_settings
-from deepspeed_alst.models.loading import positions_of
+from deepspeed_alst.models.loading.model import positions_of
 from deepspeed_alst.planner.advice import LENGTH_STEP, LONGEST, fastest_config, fewest_gpus, longest_length, suggestions
 from deepspeed_alst.planner.cards import GIB
 from deepspeed_alst.planner.estimate import Cluster, Estimator

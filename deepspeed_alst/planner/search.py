@@ -10,7 +10,7 @@ from typing import NamedTuple
 from deepspeed_alst.activations.plan import EVERYTHING, FORWARD, NEVER, Keep, Place, Plan, Tiling
 from deepspeed_alst.config import Settings
 from deepspeed_alst.planner.costs import MemoryUse, PassCosts
-from deepspeed_alst.planner.segments import Link, schedule
+from deepspeed_alst.planner.schedule import Link, schedule
 from deepspeed_alst.planner.zero_states import GradientMemory
 
 SIZE_SHARE = 0.96  # of a budget that is given as a size, since a prediction can be a little low

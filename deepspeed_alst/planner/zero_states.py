@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from deepspeed_alst.config import weight_dtype, zero_stage
-from deepspeed_alst.models.parts import find_parts, language_model
+from deepspeed_alst.models.structure.parts import find_parts, language_model
 from deepspeed_alst.planner.cards import HOST_BANDWIDTH, NETWORK, Card
 from deepspeed_alst.upstream.deepspeed import whole_shape
 from deepspeed_alst.zero.hooks import weight_count

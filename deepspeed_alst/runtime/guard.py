@@ -8,7 +8,7 @@ import torch
 from deepspeed.runtime.engine import DeepSpeedEngine
 from torch import Tensor, nn
 
-from deepspeed_alst.models.parts import find_parts, language_model
+from deepspeed_alst.models.structure.parts import find_parts, language_model
 from deepspeed_alst.parallel.collectives import gather_ints, gather_or_raise
 from deepspeed_alst.parallel.groups import Group, local_device
 from deepspeed_alst.parallel.mpu import Mpu

@@ -13,7 +13,7 @@ from deepspeed_alst.batch.documents import IGNORE
 from deepspeed_alst.devices import accumulation_dtype
 from deepspeed_alst.loss.head import Teacher
 from deepspeed_alst.loss.logprobs import Logprobs
-from deepspeed_alst.models.prepared import prepared_of
+from deepspeed_alst.models.forward.prepared import prepared_of
 from deepspeed_alst.models.queries import QUERY, TeacherQuery, TokenQuery
 
 

@@ -13,16 +13,16 @@ from torch import nn
 
 from deepspeed_alst.batch.loader import wrap_loader
 from deepspeed_alst.config import PINS, ConfigSource, Settings, load_config, read_settings, weight_dtype, zero_stage
-from deepspeed_alst.models.attention import choose_kernels
-from deepspeed_alst.models.families import check_model
-from deepspeed_alst.models.parts import HeadKind, find_parts, language_model
-from deepspeed_alst.models.prepared import PreparedModel
-from deepspeed_alst.models.wrapper import Wrapper
+from deepspeed_alst.models.forward.prepared import PreparedModel
+from deepspeed_alst.models.forward.wrapper import Wrapper
+from deepspeed_alst.models.intercept.attention import choose_kernels
+from deepspeed_alst.models.structure.families import check_model
+from deepspeed_alst.models.structure.parts import HeadKind, find_parts, language_model
 from deepspeed_alst.parallel.collectives import gather_objects, raise_on_all_ranks
 from deepspeed_alst.parallel.groups import local_device, world_group
 from deepspeed_alst.parallel.launch import start_distributed
 from deepspeed_alst.parallel.mpu import Mpu
-from deepspeed_alst.runtime.budget import Budget
+from deepspeed_alst.planner.budget import Budget
 from deepspeed_alst.runtime.guard import PassChecks, guard_steps, uses_fp16
 from deepspeed_alst.upstream.torch import set_allocator
 from deepspeed_alst.upstream.transformers import attention_name

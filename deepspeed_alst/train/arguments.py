@@ -11,7 +11,7 @@ from deepspeed_alst.flags import (
     at_least,
     check_lora_flags,
     real,
-    require,
+    require_flags,
     settle_data_flags,
     token_count,
 )
@@ -21,9 +21,9 @@ from deepspeed_alst.recipe import with_recipe
 def parse(argv: list[str] | None = None) -> argparse.Namespace:
     parser = make_parser()
     args = with_recipe(parser, argv)
-    require(parser, args, "--deepspeed_config", "--output-dir", "--max-length", "--model")
+    require_flags(parser, args, "--deepspeed_config", "--output-dir", "--max-length", "--model")
     if args.steps != 0:
-        require(parser, args, "--data")
+        require_flags(parser, args, "--data")
     settle_data_flags(parser, args)
     for flag, is_given in (
         ("--eval-every", args.eval_every),

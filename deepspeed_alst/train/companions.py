@@ -8,9 +8,9 @@ from typing import Any
 
 from transformers import GenerationConfig, PreTrainedConfig
 
-from deepspeed_alst.models.loading import positions_of
-from deepspeed_alst.models.rotary import blocks_of
-from deepspeed_alst.models.source_files import CONFIG, GENERATION, PROCESSOR_FILES, TOKENIZER, read_source_files
+from deepspeed_alst.models.loading.model import positions_of
+from deepspeed_alst.models.loading.rotary import blocks_of
+from deepspeed_alst.models.loading.source_files import CONFIG, GENERATION, PROCESSOR_FILES, TOKENIZER, read_source_files
 from deepspeed_alst.train.run_state import RunState
 
 _TEMPLATES = "additional_chat_templates/"

@@ -11,8 +11,8 @@ from torch import Tensor
 from deepspeed_alst.batch.documents import IGNORE, find_documents
 from deepspeed_alst.corpus.packing import PackedRows
 from deepspeed_alst.loss.logprobs import Logprobs
-from deepspeed_alst.models.parts import language_model
 from deepspeed_alst.models.queries import QUERY, TokenQuery
+from deepspeed_alst.models.structure.parts import language_model
 from deepspeed_alst.parallel.collectives import sum_across
 from deepspeed_alst.parallel.groups import local_device
 from deepspeed_alst.train.needles import Needle

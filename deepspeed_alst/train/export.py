@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from deepspeed_alst.atomic import publish, writing
-from deepspeed_alst.models.source_files import GENERATION
+from deepspeed_alst.models.loading.source_files import GENERATION
 from deepspeed_alst.parallel.collectives import raise_on_all_ranks
 from deepspeed_alst.parallel.groups import Group
 from deepspeed_alst.train.companions import Companions

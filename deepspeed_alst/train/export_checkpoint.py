@@ -12,8 +12,8 @@ from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoin
 from torch import Tensor
 
 from deepspeed_alst.corpus.encode import Encoder
-from deepspeed_alst.models.loading import load_model_config, weights_checksum
-from deepspeed_alst.models.lora import Lora
+from deepspeed_alst.models.loading.lora import Lora
+from deepspeed_alst.models.loading.model import load_model_config, weights_checksum
 from deepspeed_alst.parallel.groups import Group
 from deepspeed_alst.train.checkpoints import Checkpoints
 from deepspeed_alst.train.companions import Companions

@@ -14,10 +14,10 @@ from transformers.integrations import HfDeepSpeedConfig
 from transformers.utils import is_accelerate_available
 
 from deepspeed_alst.config import read_settings
-from deepspeed_alst.models.families import EXACT, media_verdict, model_class
-from deepspeed_alst.models.loading import load_model_config, with_context
-from deepspeed_alst.models.parts import language_model
-from deepspeed_alst.models.tower import Tower
+from deepspeed_alst.models.loading.model import load_model_config, with_context
+from deepspeed_alst.models.structure.families import EXACT, media_verdict, model_class
+from deepspeed_alst.models.structure.parts import language_model
+from deepspeed_alst.models.vision.tower import Tower
 from deepspeed_alst.planner.zero_states import WeightCounts
 from deepspeed_alst.upstream.conversions import loading_partitioned
 from deepspeed_alst.upstream.deepspeed import whole_shape

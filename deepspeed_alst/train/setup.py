@@ -20,9 +20,9 @@ from deepspeed_alst.corpus.images import MODALITIES
 from deepspeed_alst.corpus.mixture import Mixture, corpora
 from deepspeed_alst.corpus.packing import Rows
 from deepspeed_alst.corpus.version_1 import corpora_of_version_1
-from deepspeed_alst.models.loading import load_model_config, positions_of, weights_checksum
-from deepspeed_alst.models.lora import Lora
-from deepspeed_alst.models.prepared import prepared_of
+from deepspeed_alst.models.forward.prepared import prepared_of
+from deepspeed_alst.models.loading.lora import Lora
+from deepspeed_alst.models.loading.model import load_model_config, positions_of, weights_checksum
 from deepspeed_alst.parallel.collectives import gather_objects, raise_on_all_ranks, share_first
 from deepspeed_alst.parallel.groups import Group
 from deepspeed_alst.parallel.launch import ranks_on_this_node

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.modeling_utils import load_state_dict
 
-from deepspeed_alst.models.loading import source_file
+from deepspeed_alst.models.loading.model import source_file
 from deepspeed_alst.upstream.conversions import CheckpointLayout
 
 _SINGLE_FILES = ("model.safetensors", "pytorch_model.bin")  # in the order in which transformers looks for them

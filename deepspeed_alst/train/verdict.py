@@ -13,10 +13,10 @@ from transformers import PreTrainedConfig
 
 from deepspeed_alst.config import compute_dtype, read_settings
 from deepspeed_alst.corpus.packing import Rows
-from deepspeed_alst.models.families import model_class
-from deepspeed_alst.models.lora import Lora
-from deepspeed_alst.models.media import PIXELS
-from deepspeed_alst.models.tower import Tower
+from deepspeed_alst.models.loading.lora import Lora
+from deepspeed_alst.models.structure.families import model_class
+from deepspeed_alst.models.vision.media import PIXELS
+from deepspeed_alst.models.vision.tower import Tower
 from deepspeed_alst.planner.cards import card_named
 from deepspeed_alst.planner.estimate import Cluster, Estimator
 from deepspeed_alst.planner.free_memory import free_on_host

@@ -1,4 +1,4 @@
-"""The private names of transformers' models and of its Trainer, with the accelerator that the Trainer makes."""
+"""The private names of transformers' models."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils.output_capturing import _active_collector, maybe_install_capturing_hooks
 
-from deepspeed_alst.upstream.patching import UpstreamError, require, temporary_attribute
+from deepspeed_alst.upstream.patching import UpstreamError, temporary_attribute
 
 
 def attention_name(config: PreTrainedConfig) -> str | None:
@@ -102,46 +102,3 @@ def recording_into(recordings: dict[str, list[Any]]) -> Iterator[None]:
         yield
     finally:
         _active_collector.reset(token)
-
-
-def wrap_engine_setup(accelerator: Any, wrapper: Callable[..., Any]) -> None:
-    """Have the accelerator call `wrapper(original, *objects)` where it would call `deepspeed.initialize`."""
-    original = require(accelerator, "_prepare_deepspeed")
-    accelerator._prepare_deepspeed = lambda *objects: wrapper(original, *objects)
-
-
-def set_device_mesh(accelerator: Any, mesh: Any) -> None:
-    """The mesh by which the accelerator's loaders deal batches."""
-    require(accelerator, "_prepare_device_mesh")
-    accelerator._prepare_device_mesh = lambda: mesh
-
-
-class TrainerHooks:
-    """A mixin that gives a Trainer's private methods public hooks."""
-
-    def recount_items(self, count: Any, batches: list[Any], device: torch.device) -> Any:
-        raise NotImplementedError
-
-    def while_counting_tokens(self) -> Any:
-        raise NotImplementedError
-
-    def move_input(self, data: Any, move: Callable[[Any], Any]) -> Any:
-        raise NotImplementedError
-
-    def _prepare_input(self, data: Any) -> Any:
-        return self.move_input(data, super()._prepare_input)  # type: ignore[misc]
-
-    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
-        count = super()._get_num_items_in_batch(batch_samples, device)  # type: ignore[misc]
-        return self.recount_items(count, batch_samples, device)
-
-    def _track_num_input_tokens(self, inputs: Any) -> None:
-        with self.while_counting_tokens():
-            super()._track_num_input_tokens(inputs)  # type: ignore[misc]
-
-
-def check_trainer(trainer: type) -> None:
-    """An override of a method that the Trainer no longer has would never run."""
-    private = "_prepare_input", "_get_num_items_in_batch", "_track_num_input_tokens"
-    for name in (*private, "get_tp_size", "floating_point_ops"):
-        require(trainer, name)

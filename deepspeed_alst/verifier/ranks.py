@@ -22,8 +22,8 @@ class RankError(Exception):
 class Ranks:
     """`size` gloo ranks, on the CPU or sharing one card. They start on first use, and after a hang or a crash."""
 
-    def __init__(self, size: int, cuda: bool = False) -> None:
-        self.size, self._cuda = size, cuda
+    def __init__(self, size: int, cuda: bool = False, start_method: str = "spawn") -> None:
+        self.size, self._cuda, self._start_method = size, cuda, start_method
         self._workers: list[tuple[Any, Connection]] = []
 
     def run(self, function: Callable[..., Any], *args: Any, timeout: float = 180, **kwargs: Any) -> list[Any]:
@@ -53,7 +53,8 @@ class Ranks:
         self._workers = []
 
     def _start(self) -> None:
-        context, port = multiprocessing.get_context("spawn"), free_port()
+        context: Any = multiprocessing.get_context(self._start_method)
+        port = free_port()
         for rank in range(self.size):
             mine, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(theirs, rank, self.size, port, self._cuda))

@@ -9,8 +9,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from deepspeed_alst.batch.documents import IGNORE
-from deepspeed_alst.models.media import PIXELS, TOKEN_TYPES, arguments_of, item_dim
-from deepspeed_alst.models.tower import Tower
+from deepspeed_alst.models.vision.media import PIXELS, TOKEN_TYPES, arguments_of, item_dim
+from deepspeed_alst.models.vision.tower import Tower
 from deepspeed_alst.trees import tensors_in
 from deepspeed_alst.verifier.shrink import VOCABULARY
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel, SiglipVisionConfig
 
-from deepspeed_alst.models.families import model_class
+from deepspeed_alst.models.structure.families import model_class
 from deepspeed_alst.verifier.mends import MENDS
 
 VOCABULARY = 131

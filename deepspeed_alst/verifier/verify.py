@@ -13,13 +13,13 @@ from transformers import PreTrainedConfig
 
 from deepspeed_alst.batch.documents import IGNORE
 from deepspeed_alst.config import read_settings
-from deepspeed_alst.models import tower
-from deepspeed_alst.models.attention import is_intercepted
-from deepspeed_alst.models.families import BY_FRAME, EXACT, check_model
-from deepspeed_alst.models.media import PIXELS, arguments_of
-from deepspeed_alst.models.mixers import mixer_mode, sharded_mixers
-from deepspeed_alst.models.parts import find_parts
-from deepspeed_alst.models.prepared import prepared_of
+from deepspeed_alst.models.forward.prepared import prepared_of
+from deepspeed_alst.models.intercept.attention import is_intercepted
+from deepspeed_alst.models.intercept.mixers import mixer_mode, sharded_mixers
+from deepspeed_alst.models.structure.families import BY_FRAME, EXACT, check_model
+from deepspeed_alst.models.structure.parts import find_parts
+from deepspeed_alst.models.vision import tower
+from deepspeed_alst.models.vision.media import PIXELS, arguments_of
 from deepspeed_alst.parallel.collectives import sum_across
 from deepspeed_alst.runtime.prepare import prepare
 from deepspeed_alst.upstream.patching import patch_attribute

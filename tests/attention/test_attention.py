@@ -12,7 +12,7 @@ from deepspeed_alst.attention.blocks import merge_documents, plan_rows
 from deepspeed_alst.attention.heads import HeadSplit
 from deepspeed_alst.parallel.indices import binary_pieces, pieces, span_indices, zigzag_spans
 from tests.harness import batch, ds_config, matches_oracle, tiny
-from tests.stand_ins import band
+from tests.kernel_stand_ins import band
 
 
 def visible(lengths, window=None, chunk=None):

@@ -19,10 +19,10 @@ from deepspeed_alst.kernels.efficient import EfficientKernel
 from deepspeed_alst.kernels.flash_2 import Flash2Kernel
 from deepspeed_alst.kernels.table import BACKENDS, KernelChoice
 from deepspeed_alst.parallel.groups import Topology
-from tests import stand_ins
+from tests import kernel_stand_ins as stand_ins
 from tests.attention.test_attention import plain_attention, visible
 from tests.harness import batch, ds_config, fails_everywhere, matches_oracle, pair, tiny
-from tests.stand_ins import A100, B200, H100, band, card
+from tests.kernel_stand_ins import A100, B200, H100, band, card
 
 CPU = torch.device("cpu")
 LENGTHS = [9, 1, 2, 23, 3]

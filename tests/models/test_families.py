@@ -11,7 +11,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaForCausalLM
 
 import deepspeed_alst
-from deepspeed_alst.models.families import verdicts
+from deepspeed_alst.models.structure.families import verdicts
 from deepspeed_alst.verifier.verify import verify
 from tests.harness import (
     ROOT,

@@ -11,7 +11,7 @@ from transformers import AutoModel, AutoModelForSequenceClassification, AutoMode
 from transformers.models.auto import modeling_auto
 
 import deepspeed_alst
-from deepspeed_alst.models.families import EXACT, verdicts
+from deepspeed_alst.models.structure.families import EXACT, verdicts
 from tests.harness import (
     assert_close,
     batch,

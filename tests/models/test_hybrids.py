@@ -10,8 +10,8 @@ import torch
 
 import deepspeed_alst
 from deepspeed_alst.activations.plan import NEVER, Keep, Plan, Tiling
+from deepspeed_alst.planner import budget
 from deepspeed_alst.planner.ledger import Ledger
-from deepspeed_alst.runtime import budget
 from tests.harness import (
     assert_close,
     batch,
@@ -26,7 +26,7 @@ from tests.harness import (
     with_lora,
 )
 from tests.models.test_batches import padded
-from tests.runtime.test_budget import random_plan, unpinned
+from tests.planner.test_budget import random_plan, unpinned
 from tests.runtime.test_post_training import plain_logprobs
 
 MODELS = {

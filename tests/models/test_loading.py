@@ -3,8 +3,8 @@
 import pytest
 from transformers import AutoConfig
 
-from deepspeed_alst.models.loading import load_model_config, positions_of, with_context
-from deepspeed_alst.models.rotary import ORIGINAL, blocks_of
+from deepspeed_alst.models.loading.model import load_model_config, positions_of, with_context
+from deepspeed_alst.models.loading.rotary import ORIGINAL, blocks_of
 from tests.harness import tiny
 
 YARN = {"rope_type": "yarn", "factor": 4.0}

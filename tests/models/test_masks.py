@@ -5,7 +5,7 @@ import torch
 from transformers.masking_utils import sliding_window_causal_mask_function
 
 from deepspeed_alst.attention.sharded import MaskSpec
-from deepspeed_alst.models.masks import overlay_error
+from deepspeed_alst.models.intercept.masks import overlay_error
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ from unittest import mock
 import pytest
 import torch
 
-from deepspeed_alst.models.norms import FusedNorms
+from deepspeed_alst.models.intercept.norms import FusedNorms
 from tests.harness import batch, build, ds_config, matches_oracle, tiny, with_lora
-from tests.stand_ins import card
+from tests.kernel_stand_ins import card
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from deepspeed_alst.models.tower import Tower
+from deepspeed_alst.models.vision.tower import Tower
 from deepspeed_alst.planner.ledger import Ledger
 from tests.vision import vlm
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import deepspeed_alst
-from deepspeed_alst.models.tower import Tower
+from deepspeed_alst.models.vision.tower import Tower
 from deepspeed_alst.planner.ledger import Ledger
 from deepspeed_alst.verifier.media import loss_apart
 from deepspeed_alst.verifier.samples import Samples, packed, padded

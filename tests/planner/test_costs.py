@@ -9,6 +9,7 @@ import deepspeed_alst
 from deepspeed_alst.activations.plan import NEVER, Keep, Place, Plan, Tiling
 from deepspeed_alst.config import read_settings
 from deepspeed_alst.kernels.cpu import CpuKernel
+from deepspeed_alst.planner.budget import Budget
 from deepspeed_alst.planner.cards import card_like
 from deepspeed_alst.planner.costs import PassCosts, Workload
 from deepspeed_alst.planner.ledger import Ledger
@@ -17,7 +18,6 @@ from deepspeed_alst.planner.profile import HeadWork
 from deepspeed_alst.planner.search import SIZE_SHARE
 from deepspeed_alst.planner.utilization import model_flops
 from deepspeed_alst.planner.zero_states import GradientMemory
-from deepspeed_alst.runtime.budget import Budget
 from tests.harness import batch, build, tiny, with_lora
 from tests.models.test_hybrids import MODELS
 

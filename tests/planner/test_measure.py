@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from deepspeed_alst.models.parts import language_model
+from deepspeed_alst.models.structure.parts import language_model
 from deepspeed_alst.planner.cards import CARDS
 from deepspeed_alst.planner.measure import MeasureError, measure
 from deepspeed_alst.planner.meta import MetaLedger

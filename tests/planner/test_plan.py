@@ -9,7 +9,7 @@ from transformers import AutoConfig
 from deepspeed_alst.activations.plan import FORWARD, Keep, Place
 from deepspeed_alst.cli import main
 from deepspeed_alst.config import load_config
-from deepspeed_alst.models.lora import Lora
+from deepspeed_alst.models.loading.lora import Lora
 from deepspeed_alst.planner.advice import changed
 from deepspeed_alst.planner.cards import CARDS, GIB, card_named
 from deepspeed_alst.planner.estimate import Cluster, Estimator

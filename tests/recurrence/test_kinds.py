@@ -13,7 +13,7 @@ from transformers.models.mamba import modeling_mamba as mamba
 from transformers.models.mamba2 import modeling_mamba2 as mamba2
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
-from deepspeed_alst.models.mixers import READERS
+from deepspeed_alst.models.intercept.mixers import READERS
 from deepspeed_alst.parallel.groups import Group, Topology
 from deepspeed_alst.parallel.indices import span_indices, zigzag_spans
 from deepspeed_alst.recurrence.spans import Spans

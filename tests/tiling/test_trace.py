@@ -6,7 +6,7 @@ from torch import nn
 
 from deepspeed_alst.attention.sharded import AttentionCall, MaskSpec
 from deepspeed_alst.kernels.base import SoftmaxOptions
-from deepspeed_alst.models.prepared import prepared_of
+from deepspeed_alst.models.forward.prepared import prepared_of
 from deepspeed_alst.tiling.products import skip_forward
 from deepspeed_alst.tiling.trace import trace_layer
 from tests.harness import batch, pair, tiny

@@ -162,7 +162,7 @@ def test_package_installs_from_a_git_url_and_runs_outside_the_checkout(tmp_path)
         check=True,
     )
     assert (site / "bin/deepspeed-alst").exists()
-    code = "import deepspeed_alst.models.families as f, deepspeed_alst.train.loop\n"
+    code = "import deepspeed_alst.models.structure.families as f, deepspeed_alst.train.loop\n"
     code += "print(f.__file__, f.verdicts()['LlamaForCausalLM'])"
     result = subprocess.run([sys.executable, "-c", code], cwd=site, capture_output=True, text=True, check=True)
-    assert result.stdout.split()[-2:] == [str(site / "deepspeed_alst/models/families.py"), "exact"]
+    assert result.stdout.split()[-2:] == [str(site / "deepspeed_alst/models/structure/families.py"), "exact"]

@@ -12,8 +12,8 @@ from peft import PeftModel
 from safetensors.torch import save_file
 from transformers.models.auto import modeling_auto
 
-from deepspeed_alst.models.families import EXACT, model_class, verdicts
-from deepspeed_alst.models.lora import Lora
+from deepspeed_alst.models.loading.lora import Lora
+from deepspeed_alst.models.structure.families import EXACT, model_class, verdicts
 from deepspeed_alst.train import setup
 from deepspeed_alst.train.export import save_model
 from deepspeed_alst.train.verdict import Forecast

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from deepspeed_alst.models.families import swept_on
+from deepspeed_alst.models.structure.families import swept_on
 from deepspeed_alst.upstream.patching import UpstreamError, intercept, patch_attribute
 from deepspeed_alst.upstream.versions import TESTED, warn_of_newer_versions
 from tests.harness import ROOT

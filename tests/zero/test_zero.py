@@ -14,7 +14,7 @@ from deepspeed.runtime.zero.partitioned_param_coordinator import iter_params
 from deepspeed_alst.parallel.groups import _strided_group
 from deepspeed_alst.zero.hooks import weight_count
 from tests.harness import batch, build, ds_config, start_engine, tiny, train
-from tests.stand_ins import card
+from tests.kernel_stand_ins import card
 
 
 def _missed_share(prepared, bucket_share, reuse_layers):

@@ -1,1 +1,1 @@
-"""What is kept for backward, and where. It may import `zero` and all above."""
+"""What each decoder layer keeps for backward, and where it waits until then."""

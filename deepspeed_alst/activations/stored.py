@@ -1,4 +1,4 @@
-"""One layer's saved tensors. Its input and attention's output may be dropped or offloaded, also after forward."""
+"""The tensors that a tiled call saves for backward. A layer's may be dropped or offloaded, also after its forward."""
 
 import warnings
 import weakref
@@ -15,46 +15,48 @@ from deepspeed_alst.upstream.torch import has_saved_tensor_hooks, version_of
 
 
 class Stored:
-    """The saved tensors of a tiled call, which stay as autograd keeps them."""
-
-    keep = Keep()
+    """The saved tensors of a tiled call, which stay where autograd keeps them."""
 
     def __init__(self) -> None:
         self._context: Callable[[], Any] = lambda: None
 
     def saving(self) -> AbstractContextManager[Any]:
-        """Surrounds the autograd function's `apply`."""
+        """Returns the context that must surround the autograd function's `apply`."""
         return nullcontext()
 
     def save(self, context: Any, inputs: Sequence[Tensor], kept: Sequence[Tensor]) -> None:
-        """Saves them in the autograd function's context, which frees them after backward."""
+        """Saves the tensors in the autograd function's context, which frees them after backward."""
         context.save_for_backward(*inputs, *kept)
         self._context = weakref.ref(context)
 
     def take(self) -> list[Tensor]:
-        """Returns them for the call's own backward."""
+        """Returns the inputs and then the kept tensors, for the call's own backward."""
         return list(self._context().saved_tensors)
-
-    def fetch_earlier(self, everything: bool) -> None:
-        """Starts fetching for the layer that backward reaches next: its input, or everything."""
 
 
 class StoredLayer(Stored):
-    """Belongs to the decoder layer `index`. If there is a `rebuild`, `rebuild(target)` reruns the layer before it."""
+    """The saved tensors of the decoder layer `index`: its inputs, and what its exchange points have kept.
+
+    `earlier` belongs to the layer before it. If this layer's input is that layer's result, `rebuild(target)` computes
+    the input again, for the backward of the layer `target`.
+    """
 
     def __init__(
         self, index: int, keep: Keep, earlier: "StoredLayer | None", rebuild: Callable[[int], Tensor] | None
     ) -> None:
         super().__init__()
-        self.keep, self._index, self._earlier, self._rebuild = keep, index, earlier, rebuild
-        self.attention: list[Tensor] = []  # that a rerun has stored
-        self._input: Tensor | None = None  # likewise
+        self.keep = keep
+        self.kept_by_rerun: list[Tensor] = []
+        self._index = index
+        self._earlier = earlier
+        self._rebuild = rebuild
+        self._rebuilt_input: Tensor | None = None
         self._slots: list[weakref.ref[_Slot]] = []
         self._input_count = 0
 
     def saving(self) -> AbstractContextManager[Any]:
         if has_saved_tensor_hooks() and not self.keep.spills and self.keep.input_from == FORWARD:
-            return nullcontext()  # The program's own hooks store them.
+            return nullcontext()  # The program's own hooks store the tensors.
         return torch.autograd.graph.saved_tensors_hooks(self._pack, _Slot.unpack)
 
     def save(self, context: Any, inputs: Sequence[Tensor], kept: Sequence[Tensor]) -> None:
@@ -62,8 +64,12 @@ class StoredLayer(Stored):
         self._input_count = len(inputs)
 
     def follow(self, keep: Keep, offload: Offload | None) -> None:
-        """Drops and offloads what `keep` says. Other inputs, such as rotary tables, are shared between layers."""
-        self.keep, slots = keep, self._live_slots()
+        """Drops and offloads tensors as `keep` says.
+
+        Of the inputs, only the hidden states move. The others, such as rotary tables, are shared between layers.
+        """
+        self.keep = keep
+        slots = self._live_slots()
         if not slots:
             return
         if keep.input_from == FORWARD:
@@ -85,28 +91,43 @@ class StoredLayer(Stored):
             offload.drain(0)
 
     def read(self, target: int) -> list[Tensor]:
-        """Returns the inputs and any output of attention, for the backward of this layer or of the later `target`."""
+        """Returns the inputs and any kept tensors, for the backward of this layer or of the later layer `target`."""
         slots = self._live_slots()
-        if not slots or slots[0].content is not None:
-            first = None
-        else:
-            assert self._rebuild is not None
-            first = self._rebuild(target) if self._input is None else self._input
-            self._input = first if target <= self.keep.input_from else None
+        hidden = None
+        if slots and slots[0].content is None:
+            hidden = self._input_again(target)
         saved = super().take()
+        if hidden is not None:
+            saved[0] = hidden
         if slots and slots[-1].content is None:
             del saved[self._input_count :]
-        return [saved[0] if first is None else first, *saved[1:], *self.attention]
+        return [*saved, *self.kept_by_rerun]
 
     def take(self) -> list[Tensor]:
-        tensors, self._input, self.attention = self.read(self._index), None, []
+        tensors = self.read(self._index)
+        self._rebuilt_input = None
+        self.kept_by_rerun = []
         return tensors
 
     def fetch_earlier(self, everything: bool) -> None:
-        slots = self._earlier._live_slots() if self._earlier else []
-        for slot in slots if everything else slots[:1]:
+        """Starts to fetch what the layer before this one has offloaded: its input, or `everything`."""
+        if self._earlier is None:
+            return
+        slots = self._earlier._live_slots()
+        if not everything:
+            slots = slots[:1]
+        for slot in slots:
             if isinstance(slot.content, OffloadedTensor):
                 slot.content.fetch()
+
+    def _input_again(self, target: int) -> Tensor:
+        """Returns the dropped hidden states, and holds them from now on if the plan says so."""
+        hidden = self._rebuilt_input
+        if hidden is None:
+            assert self._rebuild is not None
+            hidden = self._rebuild(target)
+        self._rebuilt_input = hidden if target <= self.keep.input_from else None
+        return hidden
 
     def _pack(self, tensor: Tensor) -> "_Slot":
         slot = _Slot(tensor)
@@ -114,11 +135,13 @@ class StoredLayer(Stored):
         return slot
 
     def _live_slots(self) -> list["_Slot"]:
-        return [slot for reference in self._slots if (slot := reference())]
+        """Returns the slots, which autograd frees once the layer's backward is done."""
+        slots = (reference() for reference in self._slots)
+        return [slot for slot in slots if slot is not None]
 
 
 class _Slot:
-    """What autograd holds in place of a saved tensor. `content` is None once the tensor is dropped."""
+    """Autograd holds this in place of a saved tensor. `content` is None once the tensor is dropped."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.content: Tensor | OffloadedTensor | None = tensor.detach()

@@ -1,1 +1,1 @@
-"""Causal attention over a sharded sequence: blocks, exchange and ring. It may import `kernels` and all above."""
+"""Causal attention over a sharded sequence: its blocks, the Ulysses exchange and the ring."""

@@ -1,20 +1,24 @@
-"""Cutting causal attention over documents into blocks of bounded size. Pure arithmetic.
+"""Cutting causal attention over segments into blocks of bounded size. This is pure arithmetic.
 
-Only blocks with a visible pair are listed, so work follows the documents' own lengths and the window.
+Only blocks with a visible pair are listed, so the work follows the documents' own lengths and the window.
 """
 
 import bisect
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from deepspeed_alst.batch.segments import Segments
 from deepspeed_alst.kernels.base import Block
 from deepspeed_alst.parallel.indices import as_slice, overlap, with_origins
 
-_FEWEST_MASKED_ROWS, _MOST_MASKED_ROWS = 256, 2048
+_FEWEST_MASKED_ROWS = 256
+_MOST_MASKED_ROWS = 2048
 _MOST_DOCUMENTS = 65535  # FlashAttention gives each its own row of the launch grid, of which CUDA allows this many.
+
+# This cuts a run of tokens into pieces that a kernel can take.
 Cut = Callable[[range], list[range]]
-_Pair = tuple[range, range, bool]  # queries, keys, and whether the block is causal
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,19 @@ class Row:
     blocks: list[Block]
 
 
+class _Rectangle(NamedTuple):
+    """Queries against keys, by their places in the sequence.
+
+    If the keys belong to an ancestor, `skipped` tokens lie between them and the queries that are not on the queries'
+    path. A window does not count those.
+    """
+
+    queries: range
+    keys: range
+    causal: bool = False
+    skipped: int = 0
+
+
 def row_height(limit: int, window: int | None, varlen: bool) -> int:
     """Returns the most queries in a block. A kernel that is not `varlen` masks a window's pairs, and skips none."""
     if not window or varlen:
@@ -32,84 +49,123 @@ def row_height(limit: int, window: int | None, varlen: bool) -> int:
     return min(limit, max(_FEWEST_MASKED_ROWS, window // 4), _MOST_MASKED_ROWS)
 
 
-def split_at_chunks(boundaries: Sequence[int], chunk: int) -> list[int]:
-    """Chunked attention is full attention within documents cut every `chunk` tokens."""
-    starts = [start for first, last in itertools.pairwise(boundaries) for start in range(first, last, chunk)]
-    return [*starts, boundaries[-1]]
+class BlockPlanner:
+    """Lists the blocks in which each token attends to its path, as far back as `window` allows.
 
-
-def plan_rows(
-    boundaries: Sequence[int],
-    query_spans: Sequence[range],
-    key_spans: Sequence[range],
-    window: int | None,
-    cut_queries: Cut,
-    cut_keys: Cut,
-    two_way: Sequence[range] = (),
-) -> list[Row]:
-    """Spans lie in the sequence; slices index them laid end to end. A row's causal block, if it has one, is first.
-
-    In each of the `two_way` runs, which are in order, tokens also see all later ones.
+    In each of the `two_way` runs, which are in order, tokens also attend to all later tokens of the run.
     """
-    reach = window or boundaries[-1]
-    rows = []
-    for span, origin in with_origins(query_spans):
-        for index in range(bisect.bisect_right(boundaries, span.start) - 1, bisect.bisect_left(boundaries, span.stop)):
-            document = range(boundaries[index], boundaries[index + 1])
-            for queries in cut_queries(overlap(document, span)):
-                earlier = range(max(document.start, queries.start - reach + 1), queries.start)
-                first = bisect.bisect_right(two_way, queries.start, key=lambda run: run.stop)
-                runs = two_way[first : bisect.bisect_left(two_way, queries.stop, key=lambda run: run.start)]
-                blocks = []
-                for key_span, key_origin in sorted(with_origins(key_spans), key=lambda pair: pair[0] != span):
-                    found = _diagonal(queries, runs, reach) if key_span == span else []
-                    for keys in cut_keys(overlap(earlier, key_span)):
-                        found += _before(queries, keys, reach)
-                    for keys in cut_keys(overlap(range(queries.stop, runs[-1].stop), key_span)) if runs else ():
-                        found.append((overlap(queries, runs[-1]), keys, False))
-                    for part, keys, causal in found:
-                        if part and keys:
-                            left = reach - 1 - (part.stop - keys.stop) if part.stop - keys.start > reach else None
-                            blocks.append(Block(as_slice(part, origin), as_slice(keys, key_origin), causal, left))
-                if blocks:
-                    rows.append(Row(as_slice(queries, origin), blocks))
-    return rows
 
+    def __init__(
+        self, segments: Segments, window: int | None, cut_queries: Cut, cut_keys: Cut, two_way: Sequence[range] = ()
+    ) -> None:
+        self._segments = segments
+        self._window = window or segments.length
+        self._cut_queries = cut_queries
+        self._cut_keys = cut_keys
+        self._two_way = two_way
 
-def _before(queries: range, keys: range, reach: int) -> list[_Pair]:
-    """Queries that see all these earlier keys, then those whose window ends among them."""
-    parts = range(keys.start + reach), range(keys.start + reach, keys.stop + reach - 1)
-    return [(overlap(queries, part), keys, False) for part in parts]
+    def rows(self, query_spans: Sequence[range], key_spans: Sequence[range]) -> list[Row]:
+        """Returns the work of these queries against these keys. A row's causal block, if it has one, comes first.
 
+        The spans lie in the sequence. The slices of the result index the spans laid end to end.
+        """
+        rows = []
+        for span, origin in with_origins(query_spans):
+            own_span_first = sorted(with_origins(key_spans), key=lambda pair: pair[0] != span)
+            for index in self._segments.overlapping(span):
+                for queries in self._cut_queries(overlap(self._segments[index].tokens, span)):
+                    blocks = [
+                        self._block(rectangle, origin, key_origin)
+                        for key_span, key_origin in own_span_first
+                        for rectangle in self._rectangles(index, queries, key_span)
+                        if rectangle.queries and rectangle.keys
+                    ]
+                    if blocks:
+                        rows.append(Row(as_slice(queries, origin), blocks))
+        return rows
 
-def _diagonal(queries: range, runs: Sequence[range], reach: int) -> list[_Pair]:
-    """The queries against their own keys. Only this square is cut at the runs, so the other blocks stay large."""
-    inside = [overlap(run, queries) for run in runs]
-    edges = [queries.start, *(edge for run in inside for edge in (run.start, run.stop)), queries.stop]
-    found = []
-    for at, part in enumerate(itertools.starmap(range, itertools.pairwise(edges))):
-        found.append((part, part, at % 2 == 0))
-        found += _before(part, range(max(queries.start, part.start - reach + 1), part.start), reach)
-    return found
+    def _rectangles(self, index: int, queries: range, key_span: range) -> Iterator[_Rectangle]:
+        """Yields what `queries`, which lie in the segment `index`, see of `key_span`. Some rectangles may be empty."""
+        runs = self._two_way_runs_in(queries)
+        if queries.start in key_span:
+            yield from self._diagonal(queries, runs)
+        for earlier, skipped in self._path_before(index, queries):
+            for keys in self._cut_keys(overlap(earlier, key_span)):
+                yield from self._against_earlier(queries, keys, skipped)
+        if runs:
+            later = range(queries.stop, runs[-1].stop)
+            for keys in self._cut_keys(overlap(later, key_span)):
+                yield _Rectangle(overlap(queries, runs[-1]), keys)
+
+    def _path_before(self, index: int, queries: range) -> Iterator[tuple[range, int]]:
+        """Yields the runs of earlier keys that the first query sees, each with its number of skipped tokens."""
+        segments = self._segments
+        oldest_visible = queries.start - self._window + 1
+        yield range(max(segments[index].start, oldest_visible), queries.start), 0
+        path_start = segments[index].start - segments.depths[index]
+        for ancestor in segments.ancestors(index):
+            start, stop, _ = segments[ancestor]
+            skipped = path_start - (start - segments.depths[ancestor])
+            if stop + skipped <= oldest_visible:
+                return
+            yield range(max(start, oldest_visible - skipped), stop), skipped
+
+    def _against_earlier(self, queries: range, keys: range, skipped: int = 0) -> Iterator[_Rectangle]:
+        """Yields the queries that see all these earlier keys, and then those whose window ends among the keys."""
+        first_to_miss_one = keys.start + skipped + self._window
+        first_to_miss_all = keys.stop + skipped + self._window - 1
+        yield _Rectangle(overlap(queries, range(first_to_miss_one)), keys, skipped=skipped)
+        yield _Rectangle(overlap(queries, range(first_to_miss_one, first_to_miss_all)), keys, skipped=skipped)
+
+    def _diagonal(self, queries: range, runs: Sequence[range]) -> Iterator[_Rectangle]:
+        """Yields the queries against their own keys. Only this square is cut at the runs, so the others stay large."""
+        edges = [queries.start]
+        for run in runs:
+            inside = overlap(run, queries)
+            edges += [inside.start, inside.stop]
+        edges.append(queries.stop)
+        for number, (start, stop) in enumerate(itertools.pairwise(edges)):
+            part = range(start, stop)
+            is_two_way = number % 2 == 1
+            yield _Rectangle(part, part, causal=not is_two_way)
+            yield from self._against_earlier(part, range(max(queries.start, start - self._window + 1), start))
+
+    def _two_way_runs_in(self, queries: range) -> Sequence[range]:
+        first = bisect.bisect_right(self._two_way, queries.start, key=lambda run: run.stop)
+        stop = bisect.bisect_left(self._two_way, queries.stop, key=lambda run: run.start)
+        return self._two_way[first:stop]
+
+    def _block(self, rectangle: _Rectangle, query_origin: int, key_origin: int) -> Block:
+        queries, keys, causal, skipped = rectangle
+        left = None
+        if queries.stop - (keys.start + skipped) > self._window:
+            # A kernel lines the last query up with the last key, so the distance between the two is taken off.
+            left = self._window - 1 - (queries.stop - (keys.stop + skipped))
+        return Block(as_slice(queries, query_origin), as_slice(keys, key_origin), causal, left)
 
 
 def merge_documents(rows: list[Row], limit: int, may_join: Callable[[Block], bool]) -> list[Row]:
-    """Join neighbouring self-contained rows into blocks of up to `limit` tokens, for a variable-length kernel."""
-    runs: list[list[Row]] = []
+    """Joins neighbouring rows that see only themselves into blocks of up to `limit` tokens, for a varlen kernel."""
+
+    def is_joinable(row: Row) -> bool:
+        return len(row.blocks) == 1 and row.blocks[0].causal and may_join(row.blocks[0])
+
+    def has_room(group: list[Row], row: Row) -> bool:
+        return len(group) < _MOST_DOCUMENTS and row.queries.stop - group[0].queries.start <= limit
+
+    groups: list[list[Row]] = []
     for row in rows:
-        joins = runs and all(_stands_alone(each) and may_join(each.blocks[0]) for each in (row, runs[-1][0]))
-        if joins and len(runs[-1]) < _MOST_DOCUMENTS and row.queries.stop - runs[-1][0].queries.start <= limit:
-            runs[-1].append(row)
+        if groups and is_joinable(row) and is_joinable(groups[-1][0]) and has_room(groups[-1], row):
+            groups[-1].append(row)
         else:
-            runs.append([row])
-    return [run[0] if len(run) == 1 else _merged(run) for run in runs]
+            groups.append([row])
+    return [_merged(group) for group in groups]
 
 
-def _stands_alone(row: Row) -> bool:
-    return len(row.blocks) == 1 and row.blocks[0].causal
-
-
-def _merged(run: list[Row]) -> Row:
-    span = slice(run[0].queries.start, run[-1].queries.stop)
-    left = next((row.blocks[0].left for row in run if row.blocks[0].left is not None), None)
-    return Row(span, [Block(span, span, True, left, (0, *(row.queries.stop - span.start for row in run)))])
+def _merged(rows: list[Row]) -> Row:
+    if len(rows) == 1:
+        return rows[0]
+    span = slice(rows[0].queries.start, rows[-1].queries.stop)
+    left = next((row.blocks[0].left for row in rows if row.blocks[0].left is not None), None)
+    edges = (0, *(row.queries.stop - span.start for row in rows))
+    return Row(span, [Block(span, span, causal=True, left=left, edges=edges)])

@@ -1,16 +1,18 @@
-"""Which heads a rank attends, and in what groups. Pure arithmetic."""
+"""Which heads a rank attends, and in what groups. This is pure arithmetic."""
 
 import itertools
+import math
 from dataclasses import dataclass
 
 from deepspeed_alst.parallel.indices import as_slice, even_split
 
-_ROWS_IN_A_GROUP = 1 << 19  # heads times tokens: enough to fill a GPU, with temporary tensors of some 100 MB
+# So many heads times tokens fill a GPU, and take temporary tensors of some 100 MB.
+_ROWS_IN_A_GROUP = 1 << 19
 
 
 @dataclass(frozen=True)
 class HeadSplit:
-    """Query heads dealt as evenly as they go. A rank also gets every KV head that its query heads read."""
+    """Deals the query heads to `size` ranks as evenly as they go. A rank also gets the KV heads that those read."""
 
     heads: int
     kv_heads: int
@@ -25,36 +27,48 @@ class HeadSplit:
 
     @property
     def query(self) -> list[range]:
+        """Returns each rank's query heads."""
         return even_split(self.heads, self.size)
 
     @property
     def kv(self) -> list[range]:
-        return [self._read_by(share) for share in self.query]
+        """Returns each rank's KV heads."""
+        return [self._kv_heads_read_by(share) for share in self.query]
 
     def groups_of(self, rank: int, tokens: int, chunks: int | None, on_gpu: bool) -> list[tuple[slice, slice]]:
-        """Without `chunks`, there is a group for each KV head, or fewer where so few heads would leave a GPU idle."""
+        """Returns `groups`. Without `chunks` there is one for each KV head, or fewer if that would leave a GPU idle."""
         if chunks is None:
             chunks = len(self.kv[rank])
             if on_gpu:
-                chunks = min(chunks, 1 << (len(self.query[rank]) * tokens // _ROWS_IN_A_GROUP).bit_length())
+                full_groups = len(self.query[rank]) * tokens // _ROWS_IN_A_GROUP
+                next_power_of_two = 1 << full_groups.bit_length()
+                chunks = min(chunks, next_power_of_two)
         return self.groups(rank, chunks)
 
     def groups(self, rank: int, chunks: int) -> list[tuple[slice, slice]]:
-        """This rank's heads as (query, KV) slices, `chunks` or a few more, each a regular grouped-query problem."""
-        mine, ratio = self.query[rank], self.heads // self.kv_heads
-        groups = []
-        for part in even_split(len(mine), min(chunks, len(mine))):
-            share = mine[as_slice(part)]
-            whole = (-(-share.start // ratio) * ratio, share.stop // ratio * ratio)
-            edges = sorted({share.start, share.stop, *(edge for edge in whole if edge in share)})
-            groups += [range(*pair) for pair in itertools.pairwise(edges)]
-        return [(as_slice(group, mine.start), as_slice(self._read_by(group), self.kv[rank].start)) for group in groups]
+        """Cuts a rank's heads into `chunks` groups or a few more, as pairs of slices of its query and its KV heads.
 
-    def _read_by(self, share: range) -> range:
+        Each group is a regular grouped-query problem, in which every KV head serves equally many query heads.
+        """
+        own_heads, ratio = self.query[rank], self.heads // self.kv_heads
+        groups = []
+        for chunk in even_split(len(own_heads), min(chunks, len(own_heads))):
+            heads = own_heads[as_slice(chunk)]
+            # The heads at either end that use only a part of their KV head's queries become groups of their own.
+            aligned_edges = math.ceil(heads.start / ratio) * ratio, heads.stop // ratio * ratio
+            edges = sorted({heads.start, heads.stop, *(edge for edge in aligned_edges if edge in heads)})
+            groups += [range(start, stop) for start, stop in itertools.pairwise(edges)]
+        first_kv_head = self.kv[rank].start
+        return [
+            (as_slice(group, own_heads.start), as_slice(self._kv_heads_read_by(group), first_kv_head))
+            for group in groups
+        ]
+
+    def _kv_heads_read_by(self, heads: range) -> range:
         ratio = self.heads // self.kv_heads
-        return range(share.start // ratio, (share.stop - 1) // ratio + 1)
+        return range(heads.start // ratio, (heads.stop - 1) // ratio + 1)
 
 
 def smallest_ring(size: int, heads: int) -> int:
-    """The smallest ring that leaves each Ulysses rank a head."""
+    """Returns the smallest ring size that leaves each Ulysses rank a head."""
     return next(ring for ring in range(1, size + 1) if size % ring == 0 and size // ring <= heads)

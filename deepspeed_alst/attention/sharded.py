@@ -1,227 +1,203 @@
-"""Attention over a sharded sequence, fed and read tile by tile."""
+"""Attention over a sharded sequence, which is fed and read tile by tile."""
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from deepspeed_alst.attention.blocks import Row, merge_documents, plan_rows, row_height, split_at_chunks
-from deepspeed_alst.attention.exchange import Exchange, HeadShares, Spread
+from deepspeed_alst.attention.call import Attend as Attend
+from deepspeed_alst.attention.call import AttentionCall, MaskSpec
+from deepspeed_alst.attention.call import TwoWay as TwoWay
+from deepspeed_alst.attention.exchange import Exchange, HeadShard
 from deepspeed_alst.attention.heads import HeadSplit
 from deepspeed_alst.attention.ring import Ring, sums_like
+from deepspeed_alst.attention.sequence import ShardedSequence
 from deepspeed_alst.devices import accumulation_dtype, autocast
 from deepspeed_alst.kernels.base import Problem, SoftmaxOptions
-from deepspeed_alst.kernels.table import KernelChoice, Kernels
-from deepspeed_alst.parallel.groups import Topology
-from deepspeed_alst.parallel.indices import as_slice, pieces, zigzag_spans
+from deepspeed_alst.parallel.indices import as_slice
 
 
-@dataclass(frozen=True)
-class MaskSpec:
-    """How far back a token sees within its document: its last `window` tokens, or its own `chunk`."""
+class _HeadGroup(NamedTuple):
+    """Some of this rank's query heads, the KV heads that they read, and the ring that attends them."""
 
-    window: int | None = None
-    chunk: int | None = None
-
-
-class TwoWay(NamedTuple):
-    """Runs of tokens that also see their later ones: in layers with a window if `layers` has True, and so for False."""
-
-    runs: Sequence[range] = ()
-    layers: frozenset[bool] = frozenset()
-
-
-class AttentionCall(NamedTuple):
-    """One call of attention on some of this rank's tokens. Tensors are `[heads, tokens, dim]`, sinks `[heads]`."""
-
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    sinks: Tensor | None
-    softmax: SoftmaxOptions
-    mask: MaskSpec
-
-    def detached(self) -> "AttentionCall":
-        return self._replace(q=self.q.detach(), k=self.k.detach(), v=self.v.detach())
-
-
-Attend = Callable[[AttentionCall], Tensor]  # to `[heads, tokens, value dim]`
-
-
-class ShardedSequence:
-    """What all layers of one batch share: the ranks, the documents, and the block plans made from them."""
-
-    def __init__(
-        self, topology: Topology, boundaries: Sequence[int], kernels: KernelChoice, head_chunks: int | None = None
-    ) -> None:
-        self.topology, self.boundaries, self.kernels, self.head_chunks = topology, boundaries, kernels, head_chunks
-        self.two_way = TwoWay()  # may be set before the first plan
-        self.shard_length = boundaries[-1] // topology.sequence.size
-        self._plans: dict[tuple[MaskSpec, Kernels], list[list[Row]]] = {}
-        self._shares: dict[HeadSplit, tuple[HeadShares, HeadShares]] = {}
-
-    def plan(self, mask: MaskSpec, kernels: Kernels) -> list[list[Row]]:
-        """The rows of each ring step."""
-        if (mask, kernels) not in self._plans:
-            self._plans[mask, kernels] = self._new_plan(mask, kernels)
-        return self._plans[mask, kernels]
-
-    def shares(self, split: HeadSplit, device: torch.device) -> tuple[HeadShares, HeadShares]:
-        """Of the query heads and of the KV heads."""
-        if split not in self._shares:
-            self._shares[split] = HeadShares(split.query, device), HeadShares(split.kv, device)
-        return self._shares[split]
-
-    def _new_plan(self, mask: MaskSpec, kernels: Kernels) -> list[list[Row]]:
-        ring, general = self.topology.ring, kernels.general
-        boundaries = split_at_chunks(self.boundaries, mask.chunk) if mask.chunk else self.boundaries
-        spans = [zigzag_spans(boundaries[-1], ring.size, (ring.rank - step) % ring.size) for step in range(ring.size)]
-        height, width = row_height(kernels.limit, mask.window, general.varlen), kernels.limit
-        # Hardly a block of a narrow window is unmasked, so there is nothing to gain from sides of a power of two.
-        cut = pieces if mask.window and mask.window < width else kernels.cut
-        cuts = (lambda span: cut(span, height)), (lambda span: cut(span, width))
-        runs = self.two_way.runs if (mask.window is not None) in self.two_way.layers else ()
-        steps = [plan_rows(boundaries, spans[0], keys, mask.window, *cuts, runs) for keys in spans]
-        if general.varlen:
-            steps[0] = merge_documents(steps[0], width, lambda block: kernels.for_block(block) is general)
-        caches: dict[Any, dict] = {}
-        for row in itertools.chain.from_iterable(steps):
-            row.blocks[:] = [
-                replace(block, cache=caches.setdefault((block.shape, block.causal, block.left, block.edges), {}))
-                for block in row.blocks
-            ]
-        return steps
-
-    def attend(self, call: AttentionCall, seed: int | None = None) -> Tensor:
-        """`[heads, shard, value dim]`, differentiable: this rank's part of causal attention within each document.
-
-        Dropout masks come from `seed`, which by default is drawn now.
-        """
-        if seed is None:
-            seed = hash((int(torch.randint(2**62, ())), self.topology.sequence.rank)) if call.softmax.dropout else 0
-        return _Attend.apply(self, call.softmax, call.mask, seed, *call[:4])
+    heads: slice
+    kv_heads: slice
+    ring: Ring
 
 
 class Attention:
-    """The buffers of one layer's attention, in head layout. Results overwrite the inputs that are done with.
+    """One call of attention on this rank's heads, over the whole sequence. All ranks use it together.
 
-    They are made when the first tile is put.
+    `put` sends each tile's tensors into head layout, and `forward` or `backward` returns the results tile by tile. The
+    buffers are made when the first tile is put, and results overwrite the inputs that are done with. Dropout masks
+    come from `seed`.
     """
 
     def __init__(self, sequence: ShardedSequence, seed: int) -> None:
-        self._sequence, self._seed = sequence, seed
+        self._sequence = sequence
+        self._seed = seed
         self._exchange = Exchange(sequence.topology.ulysses, sequence.shard_length)
-        self._qkv: list[Spread] = []
-        self._grad: Spread | None = None
+        self._qkv: list[HeadShard] = []
+        self._output_grad: HeadShard | None = None
         self._sinks: Tensor | None = None
-        self._mine = slice(0)  # this rank's query heads
-        self._groups: list[tuple[slice, slice, Ring]] = []
+        self._own_heads = slice(0)
+        self._groups: list[_HeadGroup] = []
 
     @torch.no_grad()
     def put(self, tile: slice, call: AttentionCall | None = None, grad: Tensor | None = None) -> None:
-        """Send a tile's queries, keys and values, the gradient of its output, or both in one exchange."""
-        if call and not self._qkv:
-            self._set_up(call)
-        parts, into = (list(call[:3]), list(self._qkv)) if call else ([], [])
+        """Sends a tile's queries, keys and values, the gradient of its output, or both in one exchange."""
+        parts: list[Tensor] = []
+        targets: list[HeadShard] = []
+        if call is not None:
+            if not self._qkv:
+                self._set_up(call)
+            parts += [call.q, call.k, call.v]
+            targets += self._qkv
         if grad is not None:
-            self._grad = self._grad or self._exchange.empty(grad, self._qkv[0].shares)
-            parts, into = [*parts, grad], [*into, self._grad]
-        self._exchange.scatter_heads(tile, parts, into)
+            if self._output_grad is None:
+                self._output_grad = self._exchange.empty(grad, self._qkv[0].shares)
+            parts.append(grad)
+            targets.append(self._output_grad)
+        self._exchange.scatter_heads(tile, parts, targets)
 
     @torch.no_grad()
     def forward(
         self, tiles: Sequence[slice], backward_follows: bool, into: Tensor | None = None
     ) -> tuple[Iterator[Tensor], Tensor]:
-        """Attend. Returns each tile's output, as a view of `into` if given, and the log-sum-exp for `backward`."""
+        """Attends. Returns each tile's output, as a view of `into` if that is given, and the log-sum-exp.
+
+        With `backward_follows`, the queries, keys and values stay, and need not be put again.
+        """
         self._exchange.wait()
-        q, k, v = (spread.data for spread in self._qkv)
-        reuse = not backward_follows and q.shape[2] == v.shape[2]
-        out = self._qkv[0] if reuse else self._exchange.empty(v, self._qkv[0].shares)
-        lse = q.new_empty(self._mine.stop - self._mine.start, q.shape[1], dtype=accumulation_dtype(q.dtype))
+        queries = self._qkv[0]
+        q, k, v = (shard.data for shard in self._qkv)
+        if backward_follows or q.shape[2] != v.shape[2]:
+            out = self._exchange.empty(v, queries.shares)
+        else:
+            out = queries
+        lse = q.new_empty(self._own_heads.stop - self._own_heads.start, q.shape[1], dtype=accumulation_dtype(q.dtype))
         with autocast(q.device, None):
-            for heads, kv, ring in self._groups:
+            for heads, kv_heads, ring in self._groups:
                 sinks = None if self._sinks is None else self._sinks[heads]
-                ring.forward(q[heads], k[kv], v[kv], sinks, out.data[heads], lse[heads])
+                ring.forward(q[heads], k[kv_heads], v[kv_heads], sinks, out.data[heads], lse[heads])
         if backward_follows:
-            self._grad = out  # A tile's gradient arrives only after its output has left.
+            self._output_grad = out  # A tile's gradient arrives only after its output has left.
         else:
             self._qkv = []
-        return (parts[0] for parts in self._exchange.gather_heads(tiles, [out], [] if into is None else [into])), lse
+        gathered = self._exchange.gather_heads(tiles, [out], [] if into is None else [into])
+        return (output for (output,) in gathered), lse
 
     @torch.no_grad()
     def backward(
         self, tiles: Sequence[slice], delta: Tensor, lse: Tensor
     ) -> tuple[Iterator[list[Tensor]], Tensor | None]:
-        """Each tile's gradients of q, k and v, and this rank's share of the sinks'. `delta`: see `output_dot`."""
+        """Returns each tile's gradients of q, k and v, and this rank's share of the sinks' gradient.
+
+        `delta` is the `output_dot` of the whole shard, and `lse` came from `forward`.
+        """
         query_shares = self._qkv[0].shares
-        spread = self._exchange.empty(delta, query_shares)
-        self._exchange.scatter_heads(slice(0, self._sequence.shard_length), [delta], [spread])
+        scattered_delta = self._exchange.empty(delta, query_shares)
+        self._exchange.scatter_heads(slice(0, self._sequence.shard_length), [delta], [scattered_delta])
         self._exchange.wait()
-        assert self._grad is not None
-        grad, delta, self._grad = self._grad.data, spread.data[: len(lse), :, 0], None
-        spreads, self._qkv = self._qkv, []
-        q, k, v = (spread.data for spread in spreads)
-        sums: list[Tensor] = []
-        with autocast(q.device, None):
-            for index, (heads, kv, ring) in enumerate(self._groups):
-                sums = sums or [sums_like(part[kv]).zero_() for part in (k, v)]
-                ring.backward(grad[heads], delta[heads], q[heads], k[kv], v[kv], lse[heads], sums)
-                if all(later != kv for _, later, _ in self._groups[index + 1 :]):
-                    k[kv], v[kv] = sums
-                    sums = []
+        delta = scattered_delta.data[: len(lse), :, 0]
+        assert self._output_grad is not None
+        with autocast(lse.device, None):
+            self._replace_qkv_with_gradients(self._output_grad.data, delta, lse)
+        qkv_grads = self._qkv
+        self._qkv = []
+        self._output_grad = None
         sinks_grad = None
         if self._sinks is not None:
             sinks_grad = lse.new_zeros(query_shares.heads)
-            sinks_grad[self._mine] = -((self._sinks[:, None] - lse).exp() * delta).sum(1)
-        return self._exchange.gather_heads(tiles, spreads), sinks_grad
+            sinks_grad[self._own_heads] = -((self._sinks[:, None] - lse).exp() * delta).sum(1)
+        return self._exchange.gather_heads(tiles, qkv_grads), sinks_grad
 
-    def _set_up(self, first: AttentionCall) -> None:
-        sequence, (q, k, v, sinks, softmax, mask) = self._sequence, first
-        topology, capability = sequence.topology, sequence.kernels.capability(q.device)
-        split = HeadSplit(len(q), len(k), topology.ulysses.size)
-        tokens = topology.ulysses.size * sequence.shard_length
-        groups = split.groups_of(topology.ulysses.rank, tokens, sequence.head_chunks, capability is not None)
+    def _replace_qkv_with_gradients(self, grad: Tensor, delta: Tensor, lse: Tensor) -> None:
+        q, k, v = (shard.data for shard in self._qkv)
+        kv_sums: list[Tensor] = []
+        for index, (heads, kv_heads, ring) in enumerate(self._groups):
+            if not kv_sums:
+                kv_sums = [sums_like(k[kv_heads]).zero_(), sums_like(v[kv_heads]).zero_()]
+            ring.backward(grad[heads], delta[heads], q[heads], k[kv_heads], v[kv_heads], lse[heads], kv_sums)
+            is_read_again = any(later.kv_heads == kv_heads for later in self._groups[index + 1 :])
+            if not is_read_again:
+                k[kv_heads], v[kv_heads] = kv_sums
+                kv_sums = []
+
+    def _set_up(self, call: AttentionCall) -> None:
+        """Picks the kernels and the groups of heads, and makes the buffers for tiles like this one."""
+        sequence, (q, k, v, sinks, softmax, mask) = self._sequence, call
+        ulysses, capability = sequence.topology.ulysses, sequence.kernels.capability(q.device)
+        split = HeadSplit(len(q), len(k), ulysses.size)
+        tokens = ulysses.size * sequence.shard_length
+        groups = split.groups_of(ulysses.rank, tokens, sequence.head_chunks, on_gpu=capability is not None)
         problem = Problem(capability, q.dtype, q.shape[2], v.shape[2], bool(softmax.softcap), bool(softmax.dropout))
         kernels = sequence.kernels(problem, max(heads.stop - heads.start for heads, _ in groups), q.device)
         steps = sequence.plan(mask, kernels)
-        self._groups = [
-            (heads, kv, Ring(topology.ring, steps, kernels, replace(softmax, seed=hash((self._seed, heads.start)))))
-            for heads, kv in groups
-        ]
-        self._mine = as_slice(split.query[topology.ulysses.rank])
-        self._sinks = None if sinks is None else sinks.detach()[self._mine].to(accumulation_dtype(q.dtype))
+        self._groups = []
+        for heads, kv_heads in groups:
+            seeded_softmax = replace(softmax, seed=hash((self._seed, heads.start)))
+            self._groups.append(
+                _HeadGroup(heads, kv_heads, Ring(sequence.topology.ring, steps, kernels, seeded_softmax))
+            )
+        self._own_heads = as_slice(split.query[ulysses.rank])
+        if sinks is not None:
+            self._sinks = sinks.detach()[self._own_heads].to(accumulation_dtype(q.dtype))
         query_shares, kv_shares = sequence.shares(split, q.device)
-        self._qkv = [self._exchange.empty(*pair) for pair in ((q, query_shares), (k, kv_shares), (v, kv_shares))]
+        self._qkv = [
+            self._exchange.empty(q, query_shares),
+            self._exchange.empty(k, kv_shares),
+            self._exchange.empty(v, kv_shares),
+        ]
 
 
 def output_dot(out: Tensor, grad: Tensor) -> Tensor:
-    """`[heads, tokens, 1]`: `(out * grad).sum(-1)`. Sending this saves sending the output back for backward."""
-    zero = out.new_zeros(1, dtype=accumulation_dtype(out.dtype))  # widens the products with no pass of its own
+    """Returns `(out * grad).sum(-1)` as `[heads, tokens, 1]`, which is all that backward needs of the output."""
+    zero = out.new_zeros(1, dtype=accumulation_dtype(out.dtype))  # Adding it widens the products in the same kernel.
     return torch.addcmul(zero, out, grad).sum(-1, keepdim=True)
 
 
-class _Attend(torch.autograd.Function):
+def attend_shard(sequence: ShardedSequence, call: AttentionCall, seed: int | None = None) -> Tensor:
+    """Returns this rank's part of causal attention, `[heads, shard, value dim]`, given its whole shard at once.
+
+    This is collective and differentiable. Dropout masks come from `seed`, which by default is drawn now.
+    """
+    if seed is None:
+        seed = 0
+        if call.softmax.dropout:
+            seed = hash((int(torch.randint(2**62, ())), sequence.topology.sequence.rank))
+    return _AttendShard.apply(call.q, call.k, call.v, call.sinks, call.softmax, call.mask, sequence, seed)
+
+
+class _AttendShard(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, sequence: ShardedSequence, softmax: SoftmaxOptions, mask: MaskSpec, seed: int, *tensors: Any
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        softmax: SoftmaxOptions,
+        mask: MaskSpec,
+        sequence: ShardedSequence,
+        seed: int,
     ) -> Tensor:
-        ctx.state = sequence, softmax, mask, seed
-        call, whole = AttentionCall(*tensors, softmax, mask), slice(0, sequence.shard_length)  # type: ignore[call-arg]
+        shard = slice(0, sequence.shard_length)
         attention = Attention(sequence, seed)
-        attention.put(whole, call)
-        (out,), lse = attention.forward([whole], backward_follows=False)
-        ctx.save_for_backward(*tensors, out, lse)
+        attention.put(shard, AttentionCall(q, k, v, sinks, softmax, mask))
+        (out,), lse = attention.forward([shard], backward_follows=False)
+        ctx.save_for_backward(q, k, v, sinks, out, lse)
+        ctx.options = softmax, mask, sequence, seed
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        sequence, softmax, mask, seed = ctx.state
         q, k, v, sinks, out, lse = ctx.saved_tensors
-        call, whole = AttentionCall(q, k, v, sinks, softmax, mask), slice(0, sequence.shard_length)
+        softmax, mask, sequence, seed = ctx.options
+        shard = slice(0, sequence.shard_length)
         attention = Attention(sequence, seed)
-        attention.put(whole, call, grad)
-        (grads,), sinks_grad = attention.backward([whole], output_dot(out, grad), lse)
-        return None, None, None, None, *grads, sinks_grad
+        attention.put(shard, AttentionCall(q, k, v, sinks, softmax, mask), grad)
+        (qkv_grads,), sinks_grad = attention.backward([shard], output_dot(out, grad), lse)
+        return *qkv_grads, sinks_grad, None, None, None, None

@@ -1,1 +1,1 @@
-"""From whole batches to shards, and from loaders to optimizer steps. It may import `parallel` and all above."""
+"""Turning whole batches into shards, and loaders into optimizer steps."""

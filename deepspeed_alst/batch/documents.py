@@ -1,4 +1,4 @@
-"""The documents of a whole batch, and the target of each position. All on the CPU."""
+"""Finding the documents of a whole batch, and the target of each position. All of this runs on the CPU."""
 
 import re
 from collections.abc import Mapping
@@ -16,19 +16,28 @@ MEDIA = re.compile("pixel|image|video|audio|input_features|input_values|encoder_
 
 @dataclass(frozen=True)
 class Documents:
-    """Three `[batch, seq]` tensors."""
+    """Describes the documents of a batch in three `[batch, seq]` tensors.
 
-    real: Tensor  # false on padding
-    starts: Tensor  # true on each document's first token
+    Attributes:
+        real: False on padding.
+        starts: True on each document's first token.
+        positions: The position id of each token.
+    """
+
+    real: Tensor
+    starts: Tensor
     positions: Tensor
 
     def targets(self, batch: Mapping[str, Any]) -> Tensor:
         """Returns what each position predicts, or `IGNORE`. No position predicts the start of a document."""
-        shift_labels, ignore = batch.get("shift_labels"), ignored_label(batch)
-        if shift_labels is None:
-            shift_labels = F.pad(like(batch.get("labels"), self.real, "labels")[:, 1:].long(), (0, 1), value=ignore)
-        shift_labels = like(shift_labels, self.real, "shift_labels").long()
-        targets = shift_labels.masked_fill(F.pad(self.starts[:, 1:], (0, 1)) | (shift_labels == ignore), IGNORE)
+        ignore = ignored_label(batch)
+        if batch.get("shift_labels") is None:
+            labels = like(batch.get("labels"), self.real, "labels").long()
+            targets = F.pad(labels[:, 1:], (0, 1), value=ignore)
+        else:
+            targets = like(batch["shift_labels"], self.real, "shift_labels").long()
+        ends_document = F.pad(self.starts[:, 1:], (0, 1))
+        targets = targets.masked_fill(ends_document | (targets == ignore), IGNORE)
         self.check_padding(targets)
         return targets
 
@@ -37,13 +46,16 @@ class Documents:
             raise ValueError("Some labels lie on padding. Set labels to -100 wherever attention_mask is 0.")
 
     def last_tokens(self, ids: Tensor | None, padding_id: int | None) -> Tensor:
-        """`[batch, 1]`: the slot of each row's last real token that is not `padding_id`."""
+        """Returns the index in the flattened batch of each row's last real token but `padding_id`, as `[batch, 1]`."""
         rows, length = self.real.shape
-        counts = self.real if ids is None or padding_id is None else self.real & (ids.cpu() != padding_id)
-        return ((torch.arange(length) * counts).argmax(1) + torch.arange(rows) * length)[:, None]
+        candidates = self.real
+        if ids is not None and padding_id is not None:
+            candidates = candidates & (ids.cpu() != padding_id)
+        columns = torch.where(candidates, torch.arange(length), 0).argmax(1)
+        return (columns + torch.arange(rows) * length)[:, None]
 
     def weights(self, targets: Tensor, reduction: str) -> tuple[Tensor, int]:
-        """The weight of each position's loss, and the count that divides the weighted sum."""
+        """Returns the weight of each position's loss, and the count that divides the weighted sum."""
         labelled = (targets != IGNORE).float()
         if reduction == "token":
             return labelled, int(torch.count_nonzero(labelled))
@@ -59,46 +71,63 @@ def ignored_label(batch: Mapping[str, Any]) -> int:
 
 
 def find_documents(batch: Mapping[str, Any]) -> Documents:
-    """Read padding and packing from a batch in any of the forms that transformers' collators write."""
+    """Reads padding and packing from a batch, in any of the forms that transformers' collators write."""
     real = _real_tokens(batch)
-    rows, length = real.shape
-    starts = ~F.pad(real[:, :-1], (1, 0))
-    if ((starts & real).sum(1) > 1).any():
+    starts = real & ~F.pad(real[:, :-1], (1, 0))
+    if (starts.sum(1) > 1).any():
         raise ValueError("attention_mask has zeros between ones. Pad on the left or right, or remove those tokens.")
-    marked = torch.zeros_like(real)
+    starts |= real & _declared_starts(batch, real)
+    positions = _given_positions(batch, real)
+    if positions is None:
+        columns = torch.arange(real.shape[1]).expand_as(real)
+        latest_start = torch.where(starts, columns, 0).cummax(1).values
+        return Documents(real, starts, columns - latest_start)
+    if batch.get("attention_mask") is None:
+        restarts = positions.diff() != 1
+    else:  # With a mask, transformers does not take a forward jump for the start of a document.
+        restarts = positions.diff() < 1
+    starts[:, 1:] |= real[:, 1:] & restarts
+    return Documents(real, starts, positions)
+
+
+def _declared_starts(batch: Mapping[str, Any], real: Tensor) -> Tensor:
+    """Returns where `seq_idx` or `cu_seq_lens_q` start a document, `[batch, seq]`."""
+    starts = torch.zeros_like(real)
     if batch.get("seq_idx") is not None:
-        marked[:, 1:] |= like(batch["seq_idx"], real, "seq_idx").diff() != 0
+        starts[:, 1:] |= like(batch["seq_idx"], real, "seq_idx").diff() != 0
     if batch.get("cu_seq_lens_q") is not None:
         edges = batch["cu_seq_lens_q"].flatten().cpu().long()
         if edges[-1] != real.numel() or edges[0] != 0 or (edges.diff() < 0).any():
             raise ValueError(f"cu_seq_lens_q must rise from 0 to the batch's {real.numel()} tokens.")
-        marked.view(-1)[edges[edges < real.numel()]] = True
+        starts.view(-1)[edges[edges < real.numel()]] = True
+    return starts
+
+
+def _given_positions(batch: Mapping[str, Any], real: Tensor) -> Tensor | None:
+    """Returns the batch's plain position ids as `[batch, seq]`, if it has any."""
     positions = batch.get("position_ids")
-    if isinstance(positions, Tensor) and positions.dim() == 3:
-        # Rotary axes do not rise inside an image. Of four, transformers takes the first for plain positions.
-        positions = positions[0] if len(positions) == 4 else None
     if positions is None:
-        column = torch.arange(length).expand(rows, -1)
-        positions = column - (column * ((starts | marked) & real)).cummax(1).values
-    else:
-        shared = isinstance(positions, Tensor) and positions.shape == (1, length)
-        positions = like(positions.expand(rows, -1) if shared else positions, real, "position_ids").long()
-        # A forward jump starts a document in transformers only when there is no mask.
-        steps = positions.diff()
-        marked[:, 1:] |= steps != 1 if batch.get("attention_mask") is None else steps < 1
-    return Documents(real, (starts | marked) & real, positions)
+        return None
+    if isinstance(positions, Tensor) and positions.dim() == 3:
+        # Rotary axes do not rise inside an image. Of four axes, transformers takes the first for plain positions.
+        if len(positions) != 4:
+            return None
+        positions = positions[0]
+    if isinstance(positions, Tensor) and positions.shape == (1, real.shape[1]):
+        positions = positions.expand_as(real)
+    return like(positions, real, "position_ids").long()
 
 
-def like(value: Any, model: Tensor, name: str) -> Tensor:
-    """`value` on the CPU, if it is a tensor with an entry for each token."""
-    if not isinstance(value, Tensor) or value.shape != model.shape:
+def like(value: Any, tokens: Tensor, name: str) -> Tensor:
+    """Returns the argument `name` on the CPU, after checking that it has the shape of `tokens`."""
+    if not isinstance(value, Tensor) or value.shape != tokens.shape:
         got = list(value.shape) if isinstance(value, Tensor) else type(value).__name__
-        raise ValueError(f"{name} must be a tensor shaped like the tokens, {list(model.shape)}, but is {got}.")
+        raise ValueError(f"{name} must be a tensor shaped like the tokens, {list(tokens.shape)}, but is {got}.")
     return value.cpu()
 
 
 def _real_tokens(batch: Mapping[str, Any]) -> Tensor:
-    ids, embeds, mask = (batch.get(key) for key in ("input_ids", "inputs_embeds", "attention_mask"))
+    ids, embeds, mask = batch.get("input_ids"), batch.get("inputs_embeds"), batch.get("attention_mask")
     if (ids is None) == (embeds is None):
         raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
     tokens, dims = (ids, 2) if embeds is None else (embeds, 3)

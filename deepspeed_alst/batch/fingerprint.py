@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def fingerprint(value: Any, seed: int = 0) -> int:
-    """A checksum of nested values. Floating-point tensors count by shape, since ranks may round differently."""
+    """Returns a checksum of nested values. Floating-point tensors count by shape, as ranks may round differently."""
     if isinstance(value, Mapping):
         return fingerprint(sorted(value.items(), key=lambda item: str(item[0])), seed)
     if isinstance(value, list | tuple):
@@ -21,5 +21,6 @@ def fingerprint(value: Any, seed: int = 0) -> int:
         if value.is_floating_point() or not value.numel():
             return seed
         return zlib.crc32(value.to("cpu", torch.int64).contiguous().numpy().data, seed)
-    plain = value is None or isinstance(value, str | int | float)
-    return zlib.crc32(repr(value if plain else type(value).__name__).encode(), seed)
+    if not isinstance(value, str | int | float | None):
+        value = type(value).__name__  # Its repr may hold an address, which differs between ranks.
+    return zlib.crc32(repr(value).encode(), seed)

@@ -13,7 +13,8 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from deepspeed_alst.attention.heads import HeadSplit
-from deepspeed_alst.attention.sharded import MaskSpec, ShardedSequence
+from deepspeed_alst.attention.sharded import MaskSpec, ShardedSequence, attend_shard
+from deepspeed_alst.batch.segments import Segments
 from deepspeed_alst.config import Settings
 from deepspeed_alst.kernels.table import KernelChoice
 from deepspeed_alst.models.intercept.attention import choose_kernels, read_attention_call
@@ -117,7 +118,7 @@ class UlyssesSPAttentionHF(nn.Module):
             skip = self.rotating_layer_counter != 0
         spec = MaskSpec(window=1) if skip else mask.spec
         outs = [
-            row.attend(read_attention_call(module, q, k, v, spec, **kwargs))
+            attend_shard(row, read_attention_call(module, q, k, v, spec, **kwargs))
             for row, q, k, v in zip(mask.rows, query.split(1), key.split(1), value.split(1), strict=True)
         ]
         return torch.stack([out.transpose(0, 1) for out in outs]).flatten(2), None
@@ -140,7 +141,10 @@ class UlyssesSPAttentionHF(nn.Module):
             raise ValueError("attention_mask has zeros between ones. Pad on the left or right.")
         starts = (positions.diff() != 1) | (real.diff() != 0)
         edges = [[0, *(row.nonzero().flatten() + 1).tolist(), length * group.size] for row in starts]
-        return [ShardedSequence(Topology(group, group), boundaries, self._kernels) for boundaries in edges]
+        return [
+            ShardedSequence(Topology(group, group), Segments.of_documents(boundaries), self._kernels)
+            for boundaries in edges
+        ]
 
     @classmethod
     def register_with_transformers(

@@ -114,9 +114,21 @@ class LayerSample:
 
     def _skipped_products(self) -> SkippedProducts:
         with MetaLedger(self._setting.layouts), unrecorded():
-            run = functools.partial(self._run, mix=self._mixed, args=self._inputs[0], kwargs=self._inputs[1])
-            trace = trace_layer(self._layer, run, torch.device("meta"))
-        return SkippedProducts(_flops(trace.feeds_attention), _flops(trace.ends_projection), _flops(trace.ends_layer))
+            trace = trace_layer(self._layer, self._run_traced, _shaped_output, torch.device("meta"))
+        end = len(trace.sites)
+        feeds = set(trace.unused(values_at=[end]))
+        ends = set(trace.unused(graph_to=range(end + 1)))
+        before = {linear for linear in trace.linears if end and linear in trace.feeding[0]}
+        return SkippedProducts(
+            _flops(feeds & before), _flops(ends & before), _flops(set(trace.unused(graph_to=[end])) - before)
+        )
+
+    def _run_traced(self, exchange: Any) -> Any:
+        return self._run(functools.partial(exchange, None), self._mixed, *self._inputs)
+
+
+def _shaped_output(site: Any, call: AttentionCall) -> Tensor:
+    return call.v.new_ones(len(call.q), call.q.shape[1], call.v.shape[2])
 
 
 class _MixerSample:

@@ -1,1 +1,1 @@
-"""State that is passed along the sequence, by recurrence or convolution. It may import `batch` and all above."""
+"""The maths of mixers: passing a state along a sharded sequence, by recurrence or by convolution."""

@@ -1,10 +1,11 @@
-"""Mixers on the gathered sequence: exact for any module, and with no saving from more ranks."""
+"""Running a mixer on the gathered sequence. That is exact for any module, but more ranks save it nothing."""
 
-import itertools
+import bisect
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from deepspeed_alst.batch.layout import Layout
 from deepspeed_alst.parallel.collectives import assemble
@@ -12,35 +13,39 @@ from deepspeed_alst.trees import at, tensors_in, token_dim, with_tensors
 
 
 def run_gathered(forward: Callable[..., Any], layout: Layout, args: Any, kwargs: Any) -> Any:
-    """This rank's part of `forward` on each whole document alone, from arguments `[1, shard, ...]`. Collective.
+    """Returns this rank's part of `forward` on each whole document alone, given arguments `[1, shard, ...]`.
 
-    It runs each document that touches the shard, from the document's start.
+    All ranks call this together. Each runs the documents that touch its shard, from their starts.
     """
-    owned = layout.owned()
+    owned, documents = layout.owned(), layout.segments.documents()
     shards = tensors_in((args, kwargs))
     dims = [token_dim(shard, layout.shard_length) for shard in shards]
-    wholes = [
-        shard
-        if dim is None
-        else assemble(shard.movedim(dim, 0), owned, layout.length, layout.topology.sequence, True).movedim(0, dim)
-        for shard, dim in zip(shards, dims, strict=True)
-    ]
-    lengths = [last - first for first, last in itertools.pairwise(layout.boundaries)]
-    documents = [None if dim is None else whole.split(lengths, dim) for whole, dim in zip(wholes, dims, strict=True)]
-    cuts = torch.searchsorted(owned, torch.tensor(layout.boundaries)).tolist()
-    parts = []
-    for index, (first, last) in enumerate(itertools.pairwise(cuts)):
-        if first == last:
+    by_document = [_gather_documents(shard, dim, layout, documents) for shard, dim in zip(shards, dims, strict=True)]
+    places = owned.tolist()
+    outputs = []
+    for index, document in enumerate(documents):
+        rows = slice(bisect.bisect_left(places, document.start), bisect.bisect_left(places, document.stop))
+        own_tokens = owned[rows] - document.start
+        if len(own_tokens) == 0:
             continue
         # The module is causal, so nothing after this rank's last token matters.
-        mine = owned[first:last] - layout.boundaries[index]
-        needed = slice(int(mine[-1]) + 1)
+        needed = slice(int(own_tokens[-1]) + 1)
         inputs = [
-            whole if split is None else split[index][at(dim, needed)].contiguous()
-            for whole, split, dim in zip(wholes, documents, dims, strict=True)
+            pieces[index] if dim is None else pieces[index][at(dim, needed)].contiguous()
+            for pieces, dim in zip(by_document, dims, strict=True)
         ]
         document_args, document_kwargs = with_tensors((args, kwargs), inputs)
         result = forward(*document_args, **document_kwargs)
-        parts.append(tensors_in(result)[0][:, mine.to(shards[0].device, non_blocking=True)])
-    # Further results are final states, meant for a cache.
-    return (torch.cat(parts, 1), *[None] * (len(result) - 1)) if isinstance(result, tuple) else torch.cat(parts, 1)
+        outputs.append(tensors_in(result)[0][:, own_tokens.to(shards[0].device, non_blocking=True)])
+    output = torch.cat(outputs, 1)
+    if isinstance(result, tuple):  # Its further entries are final states, meant for a cache.
+        return output, *[None] * (len(result) - 1)
+    return output
+
+
+def _gather_documents(shard: Tensor, dim: int | None, layout: Layout, documents: list[range]) -> list[Tensor]:
+    """Returns an argument's part for each document. An argument without tokens is the same for all of them."""
+    if dim is None:
+        return [shard] * len(documents)
+    whole = assemble(shard.movedim(dim, 0), layout.owned(), layout.length, layout.topology.sequence, sum_gradient=True)
+    return list(whole.movedim(0, dim).split([len(document) for document in documents], dim))

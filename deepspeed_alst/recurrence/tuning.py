@@ -15,12 +15,12 @@ from deepspeed_alst.recurrence.base import Recurrence
 from deepspeed_alst.upstream.torch import without_dispatch_modes
 from deepspeed_alst.upstream.triton import skip_triton_launches
 
-_TOKENS = 4096  # enough chunks to fill a GPU
+_TUNING_TOKENS = 4096  # So many tokens make enough chunks to fill a GPU.
 
 
 def tune_kernels(recurrence: Recurrence, tuned: set[Hashable]) -> None:
-    """Makes each form of call that training makes, unless `tuned` shows that a like recurrence has done so."""
-    shapes = [(part.shape[2:], part.dtype) for part in recurrence.tokens]
+    """Makes each form of call that training will make, unless `tuned` shows that a like recurrence has done so."""
+    shapes = [(tensor.shape[2:], tensor.dtype) for tensor in recurrence.tokens]
     key = type(recurrence), torch.is_grad_enabled(), *shapes
     if not recurrence.tokens[0].is_cuda or key in tuned:
         return
@@ -33,19 +33,20 @@ def tune_kernels(recurrence: Recurrence, tuned: set[Hashable]) -> None:
 def _launches_triton(recurrence: Recurrence) -> bool:
     launches: list[list[Tensor]] = []
     with torch.no_grad(), skip_triton_launches(launches.append):
-        recurrence.step(recurrence.tokens, None, True)
+        recurrence.step(recurrence.tokens, None, final=True)
     return bool(launches)
 
 
 def _call_every_form(recurrence: Recurrence) -> None:
-    """A state that is given or asked for, and a gradient that is, can each select another tuning."""
-    long, with_grad = copy.copy(recurrence), torch.is_grad_enabled()
-    places = torch.arange(_TOKENS, device=recurrence.tokens[0].device) % recurrence.tokens[0].shape[1]
-    long.tokens = tuple(part.detach()[:, places].requires_grad_(with_grad) for part in recurrence.tokens)
-    with torch.no_grad(), autocast(places.device, None):
+    """Calls the kernel with and without a first state and a last one, since each can select another tuning."""
+    with_grad, device = torch.is_grad_enabled(), recurrence.tokens[0].device
+    repeated = torch.arange(_TUNING_TOKENS, device=device) % recurrence.tokens[0].shape[1]
+    long = copy.copy(recurrence)
+    long.tokens = tuple(tensor.detach()[:, repeated].requires_grad_(with_grad) for tensor in recurrence.tokens)
+    with torch.no_grad(), autocast(device, None):
         state = long.summary().offset.clone().requires_grad_(with_grad)
     for first_state in (None, state):
         for final in (False, True):
-            results = [part for part in long.step(long.tokens, first_state, final) if part is not None]
+            results = [tensor for tensor in long.step(long.tokens, first_state, final) if tensor is not None]
             if with_grad:
                 torch.autograd.grad(results, long.tokens, list(map(torch.zeros_like, results)), allow_unused=True)

@@ -1,1 +1,1 @@
-"""A token-wise function in tiles, and a decoder layer in tiles. It may import `activations` and all above."""
+"""Running a token-wise function in tiles of tokens, and a decoder layer in tiles around its exchange points."""

@@ -1,4 +1,4 @@
-"""The one tiling mechanism: run a token-wise function tile by tile, keep only its inputs, and rerun it in backward."""
+"""Checkpointing in tiles: run a token-wise function tile by tile, keep only its inputs, and rerun it in backward."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,28 +6,29 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from deepspeed_alst.activations.stored import Stored, StoredLayer
+from deepspeed_alst.activations.stored import Stored
 from deepspeed_alst.devices import autocast_dtype
 from deepspeed_alst.tiling.gradients import GradientSums
-from deepspeed_alst.tiling.products import skip_forward
+from deepspeed_alst.tiling.gradients import in_order as in_order
 from deepspeed_alst.tiling.rerun import ModuleState, RngState
-from deepspeed_alst.tiling.tiles import Locate, Results, Tile, cut
+from deepspeed_alst.tiling.tiles import FindTokenDim, JoinedResults, Tile, cut
 from deepspeed_alst.trees import at, tensors_in, with_tensors, without_tensors
-from deepspeed_alst.upstream.deepspeed import gathered_in_backward, is_partitioned
+from deepspeed_alst.upstream.deepspeed import is_partitioned
 from deepspeed_alst.upstream.torch import only_backward_holds
 from deepspeed_alst.zero.hooks import gradients_held, parameters_of, without_zero_hooks
 
 
 class TiledCall:
-    """Equals `function(*args)` for a token-wise function whose weights are in `modules`. It serves one call.
+    """One differentiable call of a token-wise `function`, whose weights are in `modules`. It equals `function(*args)`.
 
-    Tensors that `locate` finds `length` tokens in are cut into `tiles`, and the results are joined by `reduction`.
-    Backward needs no result of the modules in `ends`. Autograd holds it as long as the loss, so it must not hold
-    activations.
+    An argument in which `find_token_dim` finds `length` tokens is cut into `tiles`, and any other is passed whole.
+    The results are joined by `reduction`. The tiles draw their random numbers from `rng`, by default a new one.
+
+    Autograd holds this object for as long as the loss lives, so it must hold no activations itself. Subclasses
+    override `forward` and `backward`.
     """
 
-    saves_inputs = True
-    rebuilt_as: Callable[..., "TiledCall"]  # for a decoder layer: makes a call like this one under the present plan
+    rng: RngState
 
     def __init__(
         self,
@@ -35,106 +36,101 @@ class TiledCall:
         modules: Sequence[nn.Module],
         tiles: Sequence[Tile],
         length: int,
-        locate: Locate,
+        find_token_dim: FindTokenDim,
         reduction: str = "cat",
-        ends: Sequence[nn.Linear] = (),
+        rng: RngState | None = None,
     ) -> None:
-        self.function, self.modules, self.tiles, self.length, self.locate = function, modules, tiles, length, locate
-        self.whole = len(tiles) == 1 and isinstance(tiles[0], slice)
-        self.results, self.stored, self._ends = Results(length, locate, reduction, self.whole), Stored(), ends
-        self.successor: TiledCall | None = None
+        self.function = function
+        self.modules = modules
+        self.tiles = tiles
+        self.length = length
+        self.results = JoinedResults(length, find_token_dim, reduction)
+        self.stored = Stored()
+        self.saves_inputs = True
+        self._find_token_dim = find_token_dim
+        self._given_rng = rng
+
+    @property
+    def has_one_tile(self) -> bool:
+        """Tells whether one tile has all tokens, so that its gradients need no summing."""
+        return len(self.tiles) == 1 and isinstance(self.tiles[0], slice)
 
     def __call__(self, *args: Any) -> Any:
         inputs = tensors_in(args)
-        self.bind(args, [each.requires_grad for each in inputs], torch.is_grad_enabled(), RngState(inputs[0].device))
+        self.bind(args, [tensor.requires_grad for tensor in inputs], torch.is_grad_enabled())
         self.weights = [param for param in parameters_of(self.modules) if param.requires_grad]
-        self._module_state = ModuleState(self.modules)
-        # Without declared modules, the function may still use weights, which backward finds.
+        self.module_state = ModuleState(self.modules)
+        # Without declared modules the function may still use weights, so backward must run to find them.
         anchor = torch.empty(0, requires_grad=not self.modules)
         with self.stored.saving():
             outputs = _Checkpoint.apply(self, anchor, *inputs, *in_order(self.weights))
         return with_tensors(self.results.structure, outputs)
 
-    @property
-    def stored_layer(self) -> StoredLayer:
-        """`stored`, in the code that only a decoder layer reaches."""
-        assert isinstance(self.stored, StoredLayer)
-        return self.stored
-
-    def hand_over_to(self, successor: "TiledCall") -> None:
-        """Lets a call of the same function in other tiles do this one's reruns and backward."""
-        successor.arguments, successor.dims, successor.needs_grad = self.arguments, self.dims, self.needs_grad
-        successor.differentiable, successor.rng, successor.weights = self.differentiable, self.rng, self.weights
-        successor.stored, successor._module_state = self.stored, self._module_state
-        successor.results.dims = self.results.dims
-        self.successor = successor
-
-    def bind(self, args: Any, needs_grad: Sequence[bool], differentiable: bool, rng: RngState) -> None:
-        """After this, another tiled call can run this one's `forward` and `backward` itself."""
-        self.arguments, self.dims = without_tensors(args), [self.locate(each, self.length) for each in tensors_in(args)]
-        self.needs_grad, self.differentiable, self.rng = needs_grad, differentiable, rng
+    def bind(self, args: Any, needs_grad: Sequence[bool], differentiable: bool) -> None:
+        """Notes the form of the arguments. After this, `forward` and `backward` can be called without autograd."""
+        inputs = tensors_in(args)
+        self.arguments = without_tensors(args)
+        self.dims = [self._find_token_dim(tensor, self.length) for tensor in inputs]
+        self.needs_grad = needs_grad
+        self.differentiable = differentiable
+        self.rng = self._given_rng or RngState(inputs[0].device)
 
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """Fill `results`. Returns what backward needs besides the inputs."""
+        """Fills `results`, and returns the tensors that backward needs besides the inputs."""
         for index, tile in enumerate(self.tiles):
-            self.results.add(tile, self.run(index, self.leaves(inputs, tile, False)))
+            self.results.add(tile, self.run(index, self.leaves(inputs, tile, with_grad=False)))
         return []
-
-    def rerun(self, target: int) -> Tensor:
-        """The first result again, for the backward of the later layer `target`."""
-        if self.successor:
-            return self.successor.rerun(target)
-        saved, self.results = self.stored_layer.read(target), self.results.emptied()
-        with torch.no_grad(), gathered_in_backward(self.modules[0]), self._module_state.restored():
-            self.forward_again(saved[: len(self.dims)], saved[len(self.dims) :], target)
-        return self.results.take()[0]
-
-    def forward_again(self, inputs: Sequence[Tensor], kept: list[Tensor], target: int) -> None:
-        TiledCall.forward(self, inputs)
 
     def backward(
         self, inputs: Sequence[Tensor], kept: list[Tensor], grads: Sequence[Tensor], sums: GradientSums
     ) -> None:
-        self.stored.fetch_earlier(everything=True)
+        """Adds the gradients of all tiles to `sums`. `kept` came from `forward`, and `grads` belong to the results."""
         for index, tile in enumerate(self.tiles):
-            leaves = self.leaves(inputs, tile, True)
-            with skip_forward(self._ends):
-                results = tensors_in(self.run(index, leaves))
+            leaves = self.leaves(inputs, tile, with_grad=True)
+            results = tensors_in(self.run(index, leaves))
             sums.add(tile, leaves, results, self.results.gradients(tile, grads), fresh=True)
-            del results
+            del results  # The next tile must not run while this one's tensors are alive.
 
     def leaves(self, inputs: Sequence[Tensor], tile: Tile, with_grad: bool) -> list[Tensor]:
+        """Returns the tile's part of each input, as a leaf of a graph of its own."""
         return [
             tensor.detach()[at(dim, tile)].requires_grad_(with_grad and needs_grad)
             for tensor, dim, needs_grad in zip(inputs, self.dims, self.needs_grad, strict=True)
         ]
 
-    def run(self, index: int, leaves: Sequence[Tensor], *first: Any) -> Any:
+    def run(self, index: int, leaves: Sequence[Tensor], *leading_args: Any) -> Any:
+        """Calls the function on the tile `index`, which draws the same random numbers in every run."""
         with self.rng.tile(index):
             # Some modules write into their input, which backward needs as it was.
-            return self.function(*first, *with_tensors(self.arguments, [leaves[0].clone(), *leaves[1:]]))
+            args = with_tensors(self.arguments, [leaves[0].clone(), *leaves[1:]])
+            return self.function(*leading_args, *args)
 
     def gradients(self, saved: list[Tensor], grads: Sequence[Tensor], may_overwrite: bool) -> list[Tensor | None]:
-        """Gradients of the inputs and weights. It empties `saved`, so that each part is freed when it is done with."""
+        """Returns the gradients of the inputs and the weights. With `may_overwrite`, `grads[0]` may be written over.
+
+        The list `saved` is emptied, so that each of its tensors is freed as soon as backward is done with it.
+        """
         inputs, kept = saved[: len(self.dims)], saved[len(self.dims) :]
         saved.clear()
-        sums = GradientSums(inputs, self.dims, self.weights, self.whole)
+        sums = GradientSums(inputs, self.dims, self.weights, self.has_one_tile)
         if may_overwrite:
-            self.write_over(grads[0], inputs[0], sums)
-        with torch.enable_grad(), self._module_state.restored(), gradients_held(self.weights):
+            self.reuse_gradient(grads[0], inputs[0], sums)
+        with torch.enable_grad(), self.module_state.restored(), gradients_held(self.weights):
             self.backward(inputs, kept, grads, sums)
         input_grads, weight_grads, undeclared = sums.take()
-        return [*input_grads, *self.hand_over(weight_grads, undeclared)]
+        return [*input_grads, *self._deliver(weight_grads, undeclared)]
 
-    def write_over(self, grad: Tensor, first_input: Tensor, sums: GradientSums) -> None:
-        """Have the first input's gradient take the memory of the first result's, if it can."""
-        alike = grad.shape == first_input.shape and grad.dtype == first_input.dtype and grad.is_contiguous()
-        in_order = isinstance(self.tiles[0], slice) and self.results.dims[0] == self.dims[0] is not None
-        if alike and in_order and self.needs_grad[0] and not self.whole:
-            sums.write_over(grad)
+    def reuse_gradient(self, result_grad: Tensor, first_input: Tensor, sums: GradientSums) -> None:
+        """Has the first input's gradient take the memory of the first result's, if the two are laid out alike."""
+        if self.has_one_tile or not self.needs_grad[0] or not isinstance(self.tiles[0], slice):
+            return
+        same_layout = (result_grad.shape, result_grad.dtype) == (first_input.shape, first_input.dtype)
+        same_token_dim = self.dims[0] is not None and self.results.dims[0] == self.dims[0]
+        if same_layout and same_token_dim and result_grad.is_contiguous():
+            sums.reuse_for_first_input(result_grad)
 
-    def hand_over(self, grads: list[Tensor], undeclared: list[Tensor]) -> list[Tensor]:
-        """Give undeclared weights their gradients directly. Returns the others', which go back through autograd."""
+    def _deliver(self, grads: list[Tensor], undeclared: list[Tensor]) -> list[Tensor]:
+        """Gives undeclared weights their gradients directly, and returns the others, which go through autograd."""
         if any(map(is_partitioned, undeclared)):
             raise ValueError("Under ZeRO-3, name every module that the tiled function uses: pass modules=[...].")
         if undeclared:
@@ -143,17 +139,21 @@ class TiledCall:
 
 
 class TiledSum(TiledCall):
-    """A sum to one scalar. Its gradient is known up to a factor in forward, so backward recomputes nothing."""
+    """A tiled call whose result is one scalar, such as a loss.
+
+    Its gradients are known up to a factor as soon as a tile has run. So forward computes them, and backward only
+    scales them and recomputes nothing.
+    """
 
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        # In fp16 a gradient computed without the loss scale could overflow at every step.
-        self._early = self.differentiable and torch.float16 not in (inputs[0].dtype, autocast_dtype(inputs[0].device))
-        if not self._early:
+        # In fp16, a gradient computed without the loss scale could overflow at every step.
+        uses_fp16 = torch.float16 in (inputs[0].dtype, autocast_dtype(inputs[0].device))
+        if uses_fp16 or not self.differentiable:
             return super().forward(inputs)
-        sums = GradientSums(inputs, self.dims, self.weights, self.whole)
+        sums = GradientSums(inputs, self.dims, self.weights, self.has_one_tile)
         with torch.enable_grad(), gradients_held(self.weights):
             for index, tile in enumerate(self.tiles):
-                leaves = self.leaves(inputs, tile, True)
+                leaves = self.leaves(inputs, tile, with_grad=True)
                 total = self.run(index, leaves)
                 self.results.add(tile, total)
                 sums.add(tile, leaves, [total], [torch.ones_like(total)], fresh=True)
@@ -162,26 +162,19 @@ class TiledSum(TiledCall):
         return [*input_grads, *weight_grads]  # type: ignore[list-item]
 
     def gradients(self, saved: list[Tensor], grads: Sequence[Tensor], may_overwrite: bool) -> list[Tensor | None]:
-        if not self._early:
+        if self.saves_inputs:
             return super().gradients(saved, grads, may_overwrite)
-        count = len(self.dims)
-        input_grads = [None if grad is None else _scaled(grad, grads[0], grad.dtype) for grad in saved[:count]]
-        pairs = zip(saved[count:], [*self.weights, *self._undeclared], strict=True)
-        weight_grads = [_scaled(grad, grads[0], weight.dtype) for grad, weight in pairs]
-        return [*input_grads, *self.hand_over(weight_grads, self._undeclared)]
-
-
-def in_order(weights: Sequence[Tensor]) -> list[Tensor]:
-    """Views, through which gradients that one node returns reach the weights from the last to the first.
-
-    Autograd would break their tie by what else is in its queue. That may differ between replicas, and ZeRO's order
-    must not.
-    """
-    return [weight.view_as(weight) if weight.numel() else weight for weight in weights]
+        factor, input_count = grads[0], len(self.dims)
+        input_grads = [None if grad is None else _scaled(grad, factor, grad.dtype) for grad in saved[:input_count]]
+        weights = [*self.weights, *self._undeclared]
+        weight_grads = [
+            _scaled(grad, factor, weight.dtype) for grad, weight in zip(saved[input_count:], weights, strict=True)
+        ]
+        return [*input_grads, *self._deliver(weight_grads, self._undeclared)]
 
 
 def _scaled(grad: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    """`grad * factor` without rounding the factor to a narrow dtype, and without a whole fp32 copy."""
+    """Returns `grad * factor` as `dtype`, without rounding the factor first and without a whole fp32 copy."""
     flat = grad.flatten()
     result = torch.empty_like(flat, dtype=dtype)
     # A CPU casts through temporary tensors, and a GPU inside the kernel.
@@ -191,6 +184,8 @@ def _scaled(grad: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class _Checkpoint(torch.autograd.Function):
+    """The one autograd node of a tiled call. Its tensors are the call's inputs, and then its weights."""
+
     @staticmethod
     def forward(ctx: Any, tiled: TiledCall, anchor: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
         inputs = tensors[: len(tiled.dims)]
@@ -206,5 +201,4 @@ class _Checkpoint(torch.autograd.Function):
         may_overwrite = only_backward_holds(grads)
         if torch.is_grad_enabled():
             raise RuntimeError("Tiled functions have no second derivative. Call backward without create_graph.")
-        tiled = ctx.tiled.successor or ctx.tiled
-        return None, None, *tiled.gradients(tiled.stored.take(), grads, may_overwrite)
+        return None, None, *ctx.tiled.gradients(ctx.tiled.stored.take(), grads, may_overwrite)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from deepspeed_alst.batch.documents import IGNORE
 from deepspeed_alst.tiling.call import TiledCall, TiledSum
-from deepspeed_alst.tiling.tiles import Locate, cut, tile_tokens
+from deepspeed_alst.tiling.tiles import FindTokenDim, cut, tile_tokens
 from deepspeed_alst.trees import tensors_in
 from deepspeed_alst.upstream.deepspeed import whole_shape
 from deepspeed_alst.zero.hooks import call_gathered
@@ -34,7 +34,8 @@ def tiled_compute(
 
 def tiled_mlp(mlp: nn.Module, hidden: Tensor, tile_size: int | None = None) -> Any:
     """Equals `mlp(hidden)` for `hidden` of shape `[..., seq, width]`. By default tiles are sized by bytes."""
-    size = tile_tokens(True if tile_size is None else tile_size, 0, widest(mlp) * hidden.itemsize, hidden.is_cpu)
+    setting = True if tile_size is None else tile_size
+    size = tile_tokens(setting, length=0, token_bytes=widest(mlp) * hidden.itemsize, on_cpu=hidden.is_cpu)
     return tiled_compute(mlp, hidden, tile_size=size, dim=hidden.dim() - 2)
 
 
@@ -59,20 +60,30 @@ def tiled_loss(
 
     def summed(*tile: Any) -> Tensor:
         losses = fn(*tile)
-        return (losses.float() if losses.element_size() < 4 else losses).sum()
+        if losses.element_size() < 4:
+            losses = losses.float()
+        return losses.sum()
 
     total = _run(TiledSum, summed, (hidden, labels, *inputs), tile_size, 1, "sum", _modules(fn, modules))
-    return total if reduction == "sum" else total / (labels != IGNORE).sum().clamp(min=1)
+    if reduction == "sum":
+        return total
+    return total / (labels != IGNORE).sum().clamp(min=1)
 
 
 def widest(module: nn.Module) -> int:
-    """About the width of the module's widest activation."""
+    """Estimates the width of the module's widest activation, as the longest side of any of its weights."""
     return max([1, *(size for param in module.parameters() for size in whole_shape(param))])
 
 
-def along(dim: int) -> Locate:
-    """Finds tokens in dimension `dim` of the tensors that have the right length there."""
-    return lambda tensor, length: dim if tensor.dim() > dim and tensor.shape[dim] == length else None
+def along(dim: int) -> FindTokenDim:
+    """Returns a function that finds the tokens in dimension `dim`, of any tensor that has the right length there."""
+
+    def find_token_dim(tensor: Tensor, length: int) -> int | None:
+        if tensor.dim() > dim and tensor.shape[dim] == length:
+            return dim
+        return None
+
+    return find_token_dim
 
 
 def _modules(fn: Callable[..., Any], modules: Sequence[nn.Module] | None) -> list[nn.Module]:
@@ -94,5 +105,6 @@ def _run(
     if not tensors or not -tensors[0].dim() <= dim < tensors[0].dim():
         raise ValueError(f"The first tensor among the inputs must have its tokens in dimension {dim}.")
     length = tensors[0].shape[dim]
-    tiles = cut(length, tile_tokens(tile_size, length, 1, tensors[0].is_cpu))
-    return call_gathered(modules, kind(fn, modules, tiles, length, along(dim % tensors[0].dim()), reduction), *inputs)
+    tiles = cut(length, tile_tokens(tile_size, length, token_bytes=1, on_cpu=tensors[0].is_cpu))
+    tiled = kind(fn, modules, tiles, length, along(dim % tensors[0].dim()), reduction)
+    return call_gathered(modules, tiled, *inputs)

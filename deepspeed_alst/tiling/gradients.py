@@ -1,8 +1,7 @@
-"""Adding up the gradients of tiles."""
+"""Backpropagating one tile at a time, and adding up the tiles' gradients."""
 
 import copy
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,39 +14,37 @@ from deepspeed_alst.upstream.torch import without_gradient_hooks
 
 
 class GradientSums:
-    """Tile gradients of the inputs, and fp32 sums for the weights.
+    """Collects the gradients of a tiled function's inputs, and sums those of its weights in fp32.
 
-    Nothing touches `.grad` until the last tile is done, so ZeRO's hook runs once a weight and sees the whole sum.
-    With `whole`, there is one tile with all tokens, and its gradients are the sums.
+    Nothing touches `.grad` until the last tile is done, so ZeRO's hook runs once for each weight and sees the whole
+    sum. `dims` holds the token dimension of each input, or None for an input that every tile gets whole. With
+    `has_one_tile`, that tile's gradients are used as they are, with no copy.
+
+    A weight that a tile reaches and that is not among `weights` is called undeclared, and is summed too.
     """
 
     def __init__(
-        self, inputs: Sequence[Tensor], dims: Sequence[int | None], weights: Sequence[Tensor], whole: bool
+        self, inputs: Sequence[Tensor], dims: Sequence[int | None], weights: Sequence[Tensor], has_one_tile: bool
     ) -> None:
-        self._inputs, self._dims, self._whole = inputs, dims, whole
+        self._inputs = inputs
+        self._dims = dims
+        self._has_one_tile = has_one_tile
         self._weights = {id(weight): weight for weight in weights}
-        self._declared = len(weights)
-        self._input_sums: dict[int, Tensor] = {}
-        self._weight_sums: dict[int, Tensor] = {}
+        self._declared_count = len(weights)
+        self._input_sums: dict[int, Tensor] = {}  # The key is the input's index.
+        self._weight_sums: dict[int, Tensor] = {}  # The key is the weight's id.
 
-    def write_over(self, spare: Tensor) -> None:
-        """Use `spare` for the first input's gradient. Pass `fresh=True` to `add` when a tile of it is done with."""
-        self._input_sums[0] = spare
+    def reuse_for_first_input(self, result_grad: Tensor) -> None:
+        """Has the first input's gradient overwrite `result_grad`, tile by tile, as each tile is done with its part."""
+        self._input_sums[0] = result_grad
 
-    @contextmanager
-    def one_more(self, tensor: Tensor, dim: int | None) -> Iterator[list[Tensor]]:
-        """Inside the block, tiles have `tensor` as their last input. After it, the list holds its gradient."""
-        inputs, dims, found = self._inputs, self._dims, list[Tensor]()
-        self._inputs, self._dims = [*inputs, tensor], [*dims, dim]
-        yield found
-        found.append(self._sum_for(len(inputs)))
-        del self._input_sums[len(inputs)]
-        self._inputs, self._dims = inputs, dims
-
-    def nested(self, inputs: Sequence[Tensor], dims: Sequence[int | None], whole: bool) -> "GradientSums":
-        """For a call inside the tiles, with inputs of its own. Its weights' gradients are added up here."""
+    def nested(self, inputs: Sequence[Tensor], dims: Sequence[int | None], has_one_tile: bool) -> "GradientSums":
+        """Returns the sums for a tiled call inside this one, which has its own inputs but adds to the same weights."""
         inner = copy.copy(self)
-        inner._inputs, inner._dims, inner._whole, inner._input_sums = inputs, dims, whole, {}
+        inner._inputs = inputs
+        inner._dims = dims
+        inner._has_one_tile = has_one_tile
+        inner._input_sums = {}
         return inner
 
     @torch.no_grad()
@@ -56,72 +53,120 @@ class GradientSums:
         tile: Tile,
         leaves: Sequence[Tensor],
         outputs: Sequence[Tensor],
-        grads: Sequence[Tensor],
+        grads: Sequence[Tensor | None],
         fresh: bool,
         also: Sequence[Tensor] = (),
     ) -> list[Tensor]:
-        """Backpropagate one tile, whose inputs are `leaves`, and return the gradients of `also`.
+        """Backpropagates `grads` from a tile's `outputs` to its `leaves`, which are its parts of the inputs.
 
-        `fresh` says that this is the tile's first pass.
+        `fresh` says that this is the tile's first backward, which sets its input gradients where a later one adds to
+        them. `also` are further leaves, whose gradients are returned and not summed.
         """
-        live = [(output, grad) for output, grad in zip(outputs, grads, strict=True) if output.requires_grad]
-        local = {id(leaf) for leaf in (*leaves, *also)}
-        reached = leaves_behind([output for output, _ in live])
-        self._weights.update({id(leaf): leaf for leaf in reached if id(leaf) not in local})
-        found: Sequence[Tensor | None] = ()
-        if reached:
-            # An undeclared weight may be reached through a graph built outside the tile, which later tiles need too.
-            keep = len(self._weights) > self._declared
-            roots, seeds = zip(*live, strict=True)
-            with without_gradient_hooks(self._weights.values()):  # A weight's hooks see the sum, once.
-                found = torch.autograd.grad(roots, reached, seeds, allow_unused=True, retain_graph=keep)
-        by_id = {id(leaf): grad for leaf, grad in zip(reached, found, strict=True) if grad is not None}
-        asked = [by_id.pop(id(leaf)) if id(leaf) in by_id else torch.zeros_like(leaf) for leaf in also]
-        for place, leaf in enumerate(leaves):
-            grad, dim = by_id.pop(id(leaf), None), self._dims[place]
-            if self._whole and grad is not None:
-                self._input_sums[place] = self._input_sums[place] + grad if place in self._input_sums else grad
-            elif fresh and dim is not None and leaf.requires_grad:
-                self._sum_for(place)[at(dim, tile)] = 0 if grad is None else grad
-            elif grad is not None:
-                self._sum_for(place)[at(dim, tile)].add_(grad)
-        for key, grad in by_id.items():
-            if key in self._weight_sums:
-                self._weight_sums[key] += grad
-            else:
-                self._weight_sums[key] = grad if self._whole else grad.to(accumulation_dtype(grad.dtype), copy=True)
-        return asked
+        grad_by_id = self._backpropagate(outputs, grads, known_leaves=(*leaves, *also))
+        returned = [self._own_copy(grad_by_id.pop(id(leaf), None), leaf) for leaf in also]
+        for index, leaf in enumerate(leaves):
+            self._add_input_gradient(index, tile, grad_by_id.pop(id(leaf), None), fresh and leaf.requires_grad)
+        for weight_id, grad in grad_by_id.items():
+            self._add_weight_gradient(weight_id, grad)
+        return returned
 
     def take(self) -> tuple[list[Tensor | None], list[Tensor], list[Tensor]]:
-        """Gradients of the inputs and of the weights, then the undeclared weights that the last gradients belong to.
+        """Returns the inputs' gradients, the weights' gradients, and the undeclared weights, whose gradients are last.
 
         An unused weight gets zeros, so that ZeRO's collectives do not depend on the data.
         """
         weights = list(self._weights.values())
-        grads = [self._weight_sums.pop(id(w)) if id(w) in self._weight_sums else torch.zeros_like(w) for w in weights]
-        return self.take_inputs(), grads, weights[self._declared :]
+        grads = []
+        for weight in weights:
+            grad = self._weight_sums.pop(id(weight), None)
+            grads.append(torch.zeros_like(weight) if grad is None else grad)
+        return self.take_inputs(), grads, weights[self._declared_count :]
 
     def take_inputs(self) -> list[Tensor | None]:
-        count, self._inputs = len(self._inputs), ()
-        return [self._input_sums.pop(place, None) for place in range(count)]
+        """Returns the inputs' gradients, and lets go of the inputs."""
+        grads = [self._input_sums.pop(index, None) for index in range(len(self._inputs))]
+        self._inputs = ()
+        return grads
 
-    def _sum_for(self, place: int) -> Tensor:
-        if place not in self._input_sums:
-            whole = self._inputs[place]
-            dtype = accumulation_dtype(whole.dtype) if self._dims[place] is None else whole.dtype
-            self._input_sums[place] = torch.zeros_like(whole, dtype=dtype)
-        return self._input_sums[place]
+    def _backpropagate(
+        self, outputs: Sequence[Tensor], grads: Sequence[Tensor | None], known_leaves: Sequence[Tensor]
+    ) -> dict[int, Tensor]:
+        """Returns the gradient of every leaf behind `outputs`, by the leaf's id."""
+        roots, seeds = [], []
+        for output, grad in zip(outputs, grads, strict=True):
+            if output.requires_grad and grad is not None:
+                roots.append(output)
+                seeds.append(grad)
+        reached = _leaves_behind(roots)
+        if not reached:
+            return {}
+        known_ids = {id(leaf) for leaf in known_leaves}
+        self._weights.update({id(leaf): leaf for leaf in reached if id(leaf) not in known_ids})
+        # An undeclared weight may be reached through a graph built outside the tile, which later tiles need too.
+        has_undeclared = len(self._weights) > self._declared_count
+        with without_gradient_hooks(self._weights.values()):  # A weight's hooks see the sum, once.
+            leaf_grads = torch.autograd.grad(roots, reached, seeds, allow_unused=True, retain_graph=has_undeclared)
+        return {id(leaf): grad for leaf, grad in zip(reached, leaf_grads, strict=True) if grad is not None}
+
+    def _own_copy(self, grad: Tensor | None, leaf: Tensor) -> Tensor:
+        """Returns a gradient that stays valid after the tile's input gradients are written."""
+        if grad is None:
+            return torch.zeros_like(leaf)
+        # A residual connection passes on the result's gradient itself, whose memory may be about to be reused.
+        reused = self._input_sums.get(0)
+        if reused is not None and not self._has_one_tile and grad.untyped_storage() is reused.untyped_storage():
+            return grad.clone()
+        return grad
+
+    def _add_input_gradient(self, index: int, tile: Tile, grad: Tensor | None, overwrites: bool) -> None:
+        dim = self._dims[index]
+        if self._has_one_tile and grad is not None:
+            earlier = self._input_sums.get(index)
+            self._input_sums[index] = grad if earlier is None else earlier + grad
+        elif overwrites and dim is not None:
+            self._input_sum(index)[at(dim, tile)] = 0 if grad is None else grad
+        elif grad is not None:
+            self._input_sum(index)[at(dim, tile)].add_(grad)
+
+    def _input_sum(self, index: int) -> Tensor:
+        if index not in self._input_sums:
+            dtype = self._inputs[index].dtype
+            if self._dims[index] is None:  # Every tile adds to all of it.
+                dtype = accumulation_dtype(dtype)
+            self._input_sums[index] = torch.zeros_like(self._inputs[index], dtype=dtype)
+        return self._input_sums[index]
+
+    def _add_weight_gradient(self, weight_id: int, grad: Tensor) -> None:
+        if weight_id not in self._weight_sums:
+            if not self._has_one_tile:
+                grad = grad.to(accumulation_dtype(grad.dtype), copy=True)
+            self._weight_sums[weight_id] = grad
+        elif self._has_one_tile:  # The first gradient is autograd's own tensor, which something else may share.
+            self._weight_sums[weight_id] = self._weight_sums[weight_id] + grad
+        else:
+            self._weight_sums[weight_id] += grad
 
 
-def leaves_behind(outputs: Sequence[Tensor]) -> list[Tensor]:
-    """The tensors that backward from `outputs` would give a gradient."""
-    stack = [output.grad_fn for output in outputs]
-    seen, leaves = set(), {id(output): output for output in outputs if output.is_leaf}
+def in_order(weights: Sequence[Tensor]) -> list[Tensor]:
+    """Returns views of the weights, through which one autograd node's gradients arrive from last to first.
+
+    Without the views, autograd would order them by what else is in its queue. That may differ between replicas, and
+    the order in which ZeRO reduces gradients must not.
+    """
+    return [weight.view_as(weight) if weight.numel() else weight for weight in weights]
+
+
+def _leaves_behind(outputs: Sequence[Tensor]) -> list[Tensor]:
+    """Returns the leaves that backward from `outputs` would give a gradient."""
+    leaves = {id(output): output for output in outputs if output.is_leaf}
+    stack: list[Any] = [output.grad_fn for output in outputs]
+    seen = set()
     while stack:
-        node: Any = stack.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            stack += [following for following, _ in node.next_functions]
-            if hasattr(node, "variable"):
-                leaves[id(node.variable)] = node.variable
+        node = stack.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        stack += [following for following, _ in node.next_functions]
+        if hasattr(node, "variable"):
+            leaves[id(node.variable)] = node.variable
     return list(leaves.values())

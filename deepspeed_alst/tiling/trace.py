@@ -1,119 +1,139 @@
-"""Learning from a few tokens which of a layer's products a rerun can do without.
+"""Learning from a few tokens which exchange points a layer has, and which of its GEMMs a rerun can skip.
 
-A tile runs its layer more than once, and not every run needs every result. A product is skipped only if no operator
-carries its result to what the run is for. It then returns NaN, so that a use which the trace missed shows in the loss.
+A tile runs its layer more than once, and not every run needs every result. A linear module is skipped only if no
+operator carries its result to what the run is for. It then returns NaN, so that a use which the trace has missed shows
+in the loss.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence, Set
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from deepspeed_alst.attention.sharded import Attend, AttentionCall
-from deepspeed_alst.devices import autocast, seeded
-from deepspeed_alst.recurrence.base import Advance, Recurrence, Summary
+from deepspeed_alst.devices import seeded
 from deepspeed_alst.tiling.dataflow import Dataflow
+from deepspeed_alst.tiling.points import Exchange
 from deepspeed_alst.tiling.products import plain_linears
 from deepspeed_alst.trees import at, tensors_in, token_dim, with_tensors
 from deepspeed_alst.upstream.patching import patch_attribute
 
+_TRACED_TOKENS = 3  # Some code takes another path for a single token.
+
 
 @dataclass(frozen=True)
 class LayerTrace:
-    """How often a layer calls attention, and its linear modules whose results some run has no use for."""
+    """What one run of a layer on a few tokens has shown.
 
-    attention_calls: int
-    feeds_attention: Sequence[nn.Linear] = ()  # of no use once attention's output is known
-    ends_projection: Sequence[nn.Linear] = ()  # before attention; backward needs their inputs but not their results
-    ends_layer: Sequence[nn.Linear] = ()  # likewise, after attention or in a layer with none
+    Attributes:
+        sites: The caller of each exchange point, in the order of the calls.
+        linears: The linear modules that ran outside the points. There are none if the layer branches on its values.
+        feeding: For each point and then for the layer's end, the linears whose results reach it, not through a point.
+        saved_for_end: The linears whose results are needed to backpropagate from the end down to the points.
+        saved_for_any: The linears whose results are needed to backpropagate from the end or from any point.
+    """
+
+    sites: Sequence[Any] = ()
+    linears: Sequence[nn.Linear] = ()
+    feeding: Sequence[Set[Hashable]] = (frozenset(),)
+    saved_for_end: Set[Hashable] = frozenset()
+    saved_for_any: Set[Hashable] = frozenset()
+
+    def unused(self, values_at: Iterable[int] = (), graph_to: Iterable[int] = ()) -> list[nn.Linear]:
+        """Returns the linears that a run can skip.
+
+        The run must give true inputs to the points `values_at`, and will be backpropagated from the points `graph_to`.
+        The number after the last point stands for the layer's end.
+        """
+        end = len(self.sites)
+        # Even a run without a graph needs this set, which also has the results that the layer leaves somewhere else.
+        needed = set(self.saved_for_end)
+        if any(number < end for number in graph_to):
+            needed |= self.saved_for_any
+        for number in values_at:
+            needed |= self.feeding[number]
+        return [linear for linear in self.linears if linear not in needed]
 
 
 def traced_tokens(length: int) -> int:
-    return min(length, 3)  # Some code takes another path for a single token.
+    """Returns the number of tokens in a trace, for a shard of `length`."""
+    return min(length, _TRACED_TOKENS)
 
 
 def few_tokens(arguments: Any, length: int) -> Any:
-    """Copies of the first of their `length` tokens, outside any earlier graph."""
-    wholes = tensors_in(arguments)
-    few = (whole.detach()[at(token_dim(whole, length), slice(traced_tokens(length)))] for whole in wholes)
-    leaves = (part.requires_grad_(whole.requires_grad) for part, whole in zip(few, wholes, strict=True))
-    return with_tensors(arguments, [leaf.clone() for leaf in leaves])
+    """Returns a copy of nested `arguments`, with only the first few of their `length` tokens and no earlier graph."""
+    copies = []
+    for tensor in tensors_in(arguments):
+        leaf = tensor.detach()[at(token_dim(tensor, length), slice(traced_tokens(length)))]
+        copies.append(leaf.requires_grad_(tensor.requires_grad).clone())
+    return with_tensors(arguments, copies)
 
 
-def trace_layer(layer: nn.Module, run: Callable[[Attend], Any], device: torch.device) -> LayerTrace:
-    """`run(attend)` runs the layer on a few tokens."""
-    dataflow, before, after = Dataflow(), dict[nn.Linear, None](), dict[nn.Linear, None]()
-    projections: list[list[Any]] = []  # the graph behind each call of attention
+def trace_layer(
+    layer: nn.Module, run: Callable[[Exchange], Any], stand_in: Exchange, device: torch.device
+) -> LayerTrace:
+    """Traces `run(exchange)`, which runs the layer on a few tokens and calls `exchange` at each point.
 
-    def marked(linear: nn.Linear, *args: Any, **kwargs: Any) -> Tensor:
+    `stand_in(site, call)` gives something that is shaped like a point's result. Its values are not used.
+    """
+    tracer = _Tracer(stand_in)
+    dataflow = tracer.dataflow
+    with ExitStack() as stack:
+        for linear in plain_linears(layer):
+            stack.enter_context(patch_attribute(linear, "forward", partial(tracer.run_linear, linear)))
+        stack.enter_context(seeded(device, 0))
+        # Backward needs just what the graph keeps alive, provided that no outer hook stores it elsewhere.
+        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved))
+        with dataflow.following():
+            results = tensors_in(run(tracer.exchange))
+        feeding = [*tracer.feeding, dataflow.marks_of(results)]
+        graph_of_end = [result.grad_fn for result in results]
+    del results
+    # A mark stays in use while its memory is alive, so dropping one graph shows what the other one holds.
+    saved_for_any = dataflow.marks_in_use()
+    tracer.graphs_of_points.clear()
+    saved_for_end = dataflow.marks_in_use()
+    del graph_of_end
+    linears = [] if dataflow.read_by_host else list(tracer.linears)
+    return LayerTrace(tracer.sites, linears, feeding, saved_for_end, saved_for_any)
+
+
+class _Tracer:
+    """Marks the result of each linear module, and notes which marks reach each point."""
+
+    def __init__(self, stand_in: Exchange) -> None:
+        self.dataflow = Dataflow()
+        self.linears: dict[nn.Linear, None] = {}  # This is an ordered set.
+        self.sites: list[Any] = []
+        self.feeding: list[set[Hashable]] = []
+        self.graphs_of_points: list[Any] = []
+        self._stand_in = stand_in
+        self._is_inside_point = False
+
+    def run_linear(self, linear: nn.Linear, *args: Any, **kwargs: Any) -> Tensor:
         result = nn.Linear.forward(linear, *args, **kwargs)
-        dataflow.mark(result, linear)
-        (after if projections else before)[linear] = None
+        if not self._is_inside_point:
+            self.dataflow.mark(result, linear)
+            self.linears[linear] = None
         return result
 
-    def attend(call: AttentionCall) -> Tensor:
-        projections.append([part.grad_fn for part in tensors_in(call)])
-        shape = *call.q.shape[:2], call.v.shape[2]
-        return torch.ones(shape, dtype=call.v.dtype, device=device, requires_grad=torch.is_grad_enabled())
-
-    with ExitStack() as stack:
-        for part in plain_linears(layer):
-            stack.enter_context(patch_attribute(part, "forward", partial(marked, part)))
-        # Backward needs just what the graph keeps alive, provided that no outer hook stores it elsewhere.
-        with seeded(device, 0), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
-            with dataflow.following():
-                results = tensors_in(run(attend))
-            in_results, graph = dataflow.marks_of(results), [result.grad_fn for result in results]
-    if len(projections) > 1 or dataflow.read_by_host:
-        return LayerTrace(len(projections))
-    del results
-    in_any_backward = dataflow.marks_in_use()
-    if not projections:
-        return LayerTrace(0, ends_layer=[part for part in before if part not in in_any_backward])
-    projections.clear()
-    in_backward = dataflow.marks_in_use()
-    del graph
-    return LayerTrace(
-        1,
-        feeds_attention=[part for part in before if part not in {*after, *in_results, *in_backward}],
-        ends_projection=[part for part in before if part not in {*after, *in_any_backward}],
-        ends_layer=[part for part in after if part not in {*before, *in_backward}],
-    )
-
-
-class StateShape(NamedTuple):
-    """Of a recurrence's `Summary`."""
-
-    transition: torch.Size
-    offset: torch.Size
-    dtype: torch.dtype
-    dense: bool
-    reach: int | None
-
-    def zero(self, device: torch.device) -> Summary:
-        transition, offset = (torch.zeros(shape, dtype=self.dtype, device=device) for shape in self[:2])
-        return Summary(transition, offset, self.dense)
-
-
-class MixerTrace(NamedTuple):
-    """A mixer's recurrences in order, and its linear modules whose results backward does not need."""
-
-    states: Sequence[StateShape]
-    ends: Sequence[nn.Linear]
-
-
-def trace_mixer(mixer: nn.Module, run: Callable[[Advance], Any], device: torch.device) -> MixerTrace:
-    """`run(advance)` runs the mixer on a few tokens."""
-    states = []
-
-    def advance(recurrence: Recurrence) -> Tensor:
-        with autocast(device, None):
-            transition, offset, dense = recurrence.summary()
-        states.append(StateShape(transition.shape, offset.shape, offset.dtype, dense, recurrence.reach))
-        return recurrence.over_documents([recurrence.tokens[0].shape[1]], offset.detach().requires_grad_())[0]
-
-    return MixerTrace(states, trace_layer(mixer, lambda _: run(advance), device).ends_layer)
+    def exchange(self, site: Any, call: Any) -> Any:
+        inputs = tensors_in(call)
+        self.sites.append(site)
+        self.feeding.append(self.dataflow.marks_of(inputs))
+        self.graphs_of_points += [tensor.grad_fn for tensor in inputs]
+        # A point's own code never runs in the layer's tiles, so it may branch on values.
+        with (
+            patch_attribute(self, "_is_inside_point", True),
+            patch_attribute(self.dataflow, "read_by_host", self.dataflow.read_by_host),
+        ):
+            result = self._stand_in(site, call)
+        # New tensors carry no marks and no graph, just as the outputs that a tile is handed.
+        outputs = [
+            torch.ones(output.shape, dtype=output.dtype, device=output.device, requires_grad=torch.is_grad_enabled())
+            for output in tensors_in(result)
+        ]
+        return with_tensors(result, [output.clone() for output in outputs])

@@ -1,6 +1,5 @@
 """The private names of transformers' models."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import MethodType
@@ -14,7 +13,7 @@ from deepspeed_alst.upstream.patching import UpstreamError, temporary_attribute
 
 
 def attention_name(config: PreTrainedConfig) -> str | None:
-    """The model's `attn_implementation`."""
+    """Returns the model's `attn_implementation`."""
     return config._attn_implementation
 
 
@@ -29,6 +28,7 @@ def with_attention(config: PreTrainedConfig, name: str) -> Iterator[None]:
 
 @contextmanager
 def with_loss_function(model: PreTrainedModel, function: Callable[..., Any]) -> Iterator[None]:
+    """Inside the block, the model's forward computes its loss with `function`."""
     with temporary_attribute(model, "_loss_function", function):
         if model.loss_function is not function:
             raise UpstreamError("transformers no longer reads a model's _loss_function.")
@@ -36,7 +36,7 @@ def with_loss_function(model: PreTrainedModel, function: Callable[..., Any]) -> 
 
 
 def custom_loss_function(model: PreTrainedModel) -> Callable[..., Any] | None:
-    """What was assigned to `model.loss_function`, if anything was."""
+    """Returns what was assigned to `model.loss_function`, if anything was."""
     return vars(model).get("_loss_function")
 
 
@@ -45,14 +45,14 @@ def uses_attention_interface(model: PreTrainedModel) -> bool:
 
 
 def install_recording_hooks(module: torch.nn.Module) -> None:
-    """transformers adds them at the first call that records, which may come while a module's hooks are swapped."""
+    """Adds transformers' recording hooks now. It would add them at their first use, when hooks may be swapped out."""
     for part in module.modules():
         if isinstance(part, PreTrainedModel):
             maybe_install_capturing_hooks(part)
 
 
 def is_input_gradient_hook(hook: Any) -> bool:
-    """That of `enable_input_require_grads`, which gradient checkpointing puts on every embedding."""
+    """Tells whether this is the hook of `enable_input_require_grads`, which checkpointing puts on every embedding."""
     return getattr(hook, "__name__", None) == "make_inputs_require_grads"
 
 
@@ -62,41 +62,28 @@ def is_own_hook(hook: Any) -> bool:
 
 
 def bound_forwards(module: torch.nn.Module) -> list[torch.nn.Module]:
-    """Of the module and its functions' holders, returns those whose forward `use_kernels` or Liger has rebound."""
+    """Returns the module, and any holder of its kernel functions, if `use_kernels` or Liger has rebound its forward."""
     owners = [module, *vars(module).get("_kernel_funcs", {}).values()]
     return [owner for owner in owners if isinstance(vars(owner).get("forward"), MethodType)]
 
 
-@contextmanager
-def package_kernel_on_meta(function: Any) -> Iterator[None]:
-    """Inside the block, a scan hands `meta` tensors to its installed package, as it does CUDA tensors."""
-    if isinstance(function, torch.nn.Module):  # The `kernels` package, if it is installed, wraps the function.
-        function = inspect.getclosurevars(type(function).forward).nonlocals["func"]
-    cell = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)).get("supported_devices")
-    if cell is None or not cell.cell_contents:
-        yield
-        return
-    devices = cell.cell_contents
-    cell.cell_contents = (*devices, "meta")
-    try:
-        yield
-    finally:
-        cell.cell_contents = devices
-
-
 def active_recordings() -> dict[str, list[Any]]:
-    """The lists that the model's hooks add outputs to, such as router logits."""
+    """Returns the lists that the model's hooks add outputs to, such as router logits."""
     return _active_collector.get() or {}
 
 
 def selected_states(recordings: dict[str, Any], states: list[Any]) -> list[Any]:
-    """The next hidden states to record, with None for those that `output_hidden_states` does not select."""
-    selection, first = recordings.get("_hidden_states_layers"), len(recordings["hidden_states"])
-    return [state if selection is None or at in selection else None for at, state in enumerate(states, first)]
+    """Returns the next hidden states to record, with None for those that `output_hidden_states` does not select."""
+    selection = recordings.get("_hidden_states_layers")
+    if selection is None:
+        return states
+    first = len(recordings["hidden_states"])
+    return [state if index in selection else None for index, state in enumerate(states, first)]
 
 
 @contextmanager
 def recording_into(recordings: dict[str, list[Any]]) -> Iterator[None]:
+    """Inside the block, the model's hooks add to these lists."""
     token = _active_collector.set(recordings)
     try:
         yield

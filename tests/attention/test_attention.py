@@ -8,10 +8,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from deepspeed_alst.attention.blocks import merge_documents, plan_rows
+from deepspeed_alst.attention.blocks import BlockPlanner, merge_documents
 from deepspeed_alst.attention.heads import HeadSplit
+from deepspeed_alst.batch.segments import Segment, Segments
 from deepspeed_alst.parallel.indices import binary_pieces, pieces, span_indices, zigzag_spans
-from tests.harness import batch, ds_config, matches_oracle, tiny
+from tests.batch.test_segments import forests, paths
+from tests.harness import batch, cases, ds_config, matches_oracle, tiny
 from tests.kernel_stand_ins import band
 
 
@@ -31,59 +33,75 @@ def plain_attention(q, k, v, mask, scale, softcap=None, sinks=None):
     return (logits - lse[..., None]).exp() @ v, lse
 
 
-@settings(deadline=None, max_examples=300)
+def seen_along_paths(segments, window, two_way):
+    """Returns which keys each query sees, as a matrix of ones."""
+    seen = torch.zeros(segments.length, segments.length, dtype=torch.long)
+    for query, path in enumerate(paths(segments)):
+        seen[query, path[-window:] if window else path] = 1
+    for run in two_way:
+        for query in run:
+            seen[query, query : run.stop] = 1
+    return seen
+
+
+def mask_of(block):
+    """Returns the block's mask as a kernel reads it, after checking what kernels require of a block."""
+    queries, keys = block.shape
+    mask = band(queries, keys, block.causal, -1 if block.left is None else block.left)
+    if block.edges:
+        mask &= visible(torch.tensor(block.edges).diff().tolist())
+    assert mask.any(1).all()
+    first, last = (ends[:, None] for ends in block.visible_keys())
+    assert torch.equal(mask, (first <= torch.arange(keys)) & (torch.arange(keys) <= last))
+    assert block.left is None or queries <= keys  # FlashAttention-2 needs this of a one-sided window.
+    return mask
+
+
+@settings(deadline=None, max_examples=300, derandomize=True)
 @given(
-    st.lists(st.integers(1, 12), min_size=1, max_size=5),
-    st.integers(1, 4),
-    st.none() | st.integers(1, 14),
-    st.integers(1, 9),
-    st.integers(1, 9),
-    st.booleans(),
-    st.sampled_from([pieces, functools.partial(binary_pieces, granule=2)]),
-    st.just(set()) | st.sets(st.integers(0, 60)),
+    segments=forests(longest=12),
+    ring=st.integers(1, 4),
+    window=st.none() | st.integers(1, 14),
+    height=st.integers(1, 9),
+    width=st.integers(1, 9),
+    merges=st.booleans(),
+    cut=st.sampled_from([pieces, functools.partial(binary_pieces, granule=2)]),
+    run_starts=st.just(set()) | st.sets(st.integers(0, 60)),
 )
-def test_blocks_cover_each_visible_pair_once(lengths, ring, window, height, width, merged, cut, edges):
-    lengths = [n for n in [*lengths, -sum(lengths) % (2 * ring)] if n]
-    boundaries, total = [0, *itertools.accumulate(lengths)], sum(lengths)
-    covered, expected = torch.zeros(total, total, dtype=torch.long), visible(lengths, window)
-    parts = list(
-        itertools.starmap(range, itertools.pairwise(sorted({*boundaries, *(at for at in edges if at < total)})))
-    )
-    runs = [part for part in parts if part.start in edges and part.start % 3]  # whose tokens attend both ways
-    for run in runs:
-        expected[run.start : run.stop, run.start : run.stop] |= torch.ones(len(run), len(run), dtype=torch.bool).triu()
-    for mine, theirs in itertools.product([zigzag_spans(total, ring, rank) for rank in range(ring)], repeat=2):
-        cuts = (functools.partial(cut, size=n) for n in (height, width))
-        rows = plan_rows(boundaries, mine, theirs, window, *cuts, runs)
-        starts = [row.blocks[0].causal and row.blocks[0].queries == row.queries for row in rows]
-        assert runs or all(each == (mine == theirs) for each in starts)
-        for block in (
-            block for row in (merge_documents(rows, 16, lambda _: True) if merged else rows) for block in row.blocks
-        ):
-            queries, keys = span_indices(mine)[block.queries], span_indices(theirs)[block.keys]
-            mask = band(len(queries), len(keys), block.causal, -1 if block.left is None else block.left)
-            if block.edges:
-                mask &= visible(torch.tensor(block.edges).diff().tolist())
-            assert mask.any(1).all()
-            first, last = (ends[:, None] for ends in block.visible_keys())
-            assert torch.equal(mask, (first <= torch.arange(len(keys))) & (torch.arange(len(keys)) <= last))
-            assert block.left is None or len(queries) <= len(keys)  # flash-attention 2 needs this of a one-sided window
-            covered[queries[:, None], keys] += mask
-    assert torch.equal(covered, expected.long())
+def test_blocks_cover_each_visible_pair_once(segments, ring, window, height, width, merges, cut, run_starts):
+    filler = -segments.length % (2 * ring)
+    if filler:
+        segments = Segments([*segments, Segment(segments.length, segments.length + filler)])
+    edges = sorted({*segments.starts, segments.length, *(start for start in run_starts if start < segments.length)})
+    two_way = [range(start, stop) for start, stop in itertools.pairwise(edges) if start in run_starts and start % 3]
+    planner = BlockPlanner(segments, window, lambda span: cut(span, height), lambda span: cut(span, width), two_way)
+    covered = torch.zeros(segments.length, segments.length, dtype=torch.long)
+    spans_by_rank = [zigzag_spans(segments.length, ring, rank) for rank in range(ring)]
+    for query_spans, key_spans in itertools.product(spans_by_rank, repeat=2):
+        rows = planner.rows(query_spans, key_spans)
+        for row in rows:
+            starts_its_sums = row.blocks[0].causal and row.blocks[0].queries == row.queries
+            assert two_way or starts_its_sums == (query_spans == key_spans)
+        if merges:
+            rows = merge_documents(rows, 16, lambda block: True)
+        for block in itertools.chain.from_iterable(row.blocks for row in rows):
+            queries, keys = span_indices(query_spans)[block.queries], span_indices(key_spans)[block.keys]
+            covered[queries[:, None], keys] += mask_of(block)
+    assert torch.equal(covered, seen_along_paths(segments, window, two_way))
 
 
-def work(boundaries, ring=1, rank=0, window=None):
-    """The pairs that a rank's kernels compute, counting half of a plain causal block."""
-    spans = [zigzag_spans(boundaries[-1], ring, each) for each in range(ring)]
-    cuts = [functools.partial(pieces, size=size) for size in (256, 2048)]
-    blocks = [
-        b for keys in spans for row in plan_rows(boundaries, spans[rank], keys, window, *cuts) for b in row.blocks
-    ]
-    halved = [2 if block.causal and block.left is None else 1 for block in blocks]
-    return sum(
-        (b.queries.stop - b.queries.start) * (b.keys.stop - b.keys.start) / n
-        for b, n in zip(blocks, halved, strict=True)
-    )
+def work(edges, ring=1, rank=0, window=None):
+    """Counts the pairs that a rank's kernels compute, taking half of a plain causal block."""
+    segments = Segments.of_documents(edges)
+    planner = BlockPlanner(segments, window, lambda span: pieces(span, 256), lambda span: pieces(span, 2048))
+    spans_by_rank = [zigzag_spans(segments.length, ring, other) for other in range(ring)]
+    pairs = 0
+    for key_spans in spans_by_rank:
+        for row in planner.rows(spans_by_rank[rank], key_spans):
+            for block in row.blocks:
+                is_triangle = block.causal and block.left is None
+                pairs += block.shape[0] * block.shape[1] / (2 if is_triangle else 1)
+    return pairs
 
 
 def test_work_follows_documents_and_windows():
@@ -97,6 +115,7 @@ def test_ring_work_is_even(ring):
     assert max(shares) <= 1.001 * min(shares)
 
 
+@settings(derandomize=True)
 @given(st.integers(1, 6), st.integers(1, 7), st.integers(1, 9), st.integers(1, 9))
 def test_every_head_meets_its_own_kv_head(kv_heads, ratio, size, chunks):
     split, met = HeadSplit(kv_heads * ratio, kv_heads, min(size, kv_heads * ratio)), []
@@ -108,15 +127,20 @@ def test_every_head_meets_its_own_kv_head(kv_heads, ratio, size, chunks):
     assert met == [(head, head // ratio) for head in range(kv_heads * ratio)]
 
 
-@pytest.mark.parametrize(("world", "size", "ring_size"), [(2, 2, 2), (4, 4, 4), (4, 4, 2), (4, 2, 2)])
+SECTIONS = {
+    "default": {},
+    "lean": {"keep_attention_output": False, "attention_head_chunks": 4, "activation_offload": {"device": "cpu"}},
+    "plain": {"activation_checkpointing": False},
+}
+RINGS = [(2, 2, 2), (4, 4, 4), (4, 4, 2), (4, 2, 2)]
+
+
 @pytest.mark.parametrize(
-    "section",
-    [
-        {},
-        {"keep_attention_output": False, "attention_head_chunks": 4, "activation_offload": {"device": "cpu"}},
-        {"activation_checkpointing": False},
-    ],
-    ids=["default", "lean", "plain"],
+    ("world", "size", "ring_size", "section"),
+    cases(
+        usual=[(2, 2, 2, "plain"), (4, 4, 4, "default"), (4, 4, 2, "lean"), (4, 2, 2, "default")],
+        among=[(*ring, section) for ring in RINGS for section in SECTIONS],
+    ),
 )
 def test_ring(ranks, world, size, ring_size, section):
     model = tiny(
@@ -127,4 +151,4 @@ def test_ring(ranks, world, size, ring_size, section):
         layer_types=["sliding_attention", "full_attention"],
     )
     batches = [batch(1, 37), batch(2, seed=1, documents=[3, 14, 2]), batch(1, 3), batch(1, 16)]
-    ranks(world).run(matches_oracle, batches, ds_config(size, 2, ring_size=ring_size, **section), model)
+    ranks(world).run(matches_oracle, batches, ds_config(size, 2, ring_size=ring_size, **SECTIONS[section]), model)

@@ -1,6 +1,7 @@
 """Models whose layers pass a state along the sequence: exact, and with their work and memory shared."""
 
 import functools
+import itertools
 import random
 import warnings
 from unittest import mock
@@ -16,6 +17,7 @@ from tests.harness import (
     assert_close,
     batch,
     build,
+    cases,
     ds_config,
     gradients,
     hybrid,
@@ -46,30 +48,36 @@ def _sharded(*args, **kwargs):
         matches_oracle(*args, **kwargs)
 
 
-def cases(usual, *axes):
-    """Every combination, with all but the `usual` ones extended."""
-    every = [(model, *more) for model in MODELS for more in axes]
-    return [pytest.param(*case, marks=[] if at in usual else pytest.mark.extended) for at, case in enumerate(every)]
+SETTINGS = {
+    "plain": (2, 0, {}),
+    "four ranks": (4, 3, {}),
+    "lean ring": (4, 2, {"ring_size": 2, "keep_attention_output": False}),
+    "ring": (2, 1, {"ring_size": 2}),
+    "no checkpointing": (2, 3, {"activation_checkpointing": False}),
+    "no tiles": (2, 2, {"activation_checkpointing": False, "tiled_mlp": False}),
+}
 
 
 @pytest.mark.parametrize(
-    ("model", "size", "stage", "section"),
+    ("model", "setting"),
     cases(
-        {0, 1, 4, 7, 8, 13, 17, 20, 21, 27},
-        (2, 0, {}),
-        (4, 3, {}),
-        (4, 2, {"ring_size": 2, "keep_attention_output": False}),
-        (2, 1, {"ring_size": 2}),
-        (2, 3, {"activation_checkpointing": False}),
-        (2, 2, {"activation_checkpointing": False, "tiled_mlp": False}),
+        usual=[
+            ("delta", "plain"),
+            ("delta", "no checkpointing"),
+            ("mamba2", "four ranks"),
+            ("mamba1", "no tiles"),
+            ("convolution", "lean ring"),
+            ("beside attention", "ring"),
+        ],
+        among=list(itertools.product(MODELS, SETTINGS)),
     ),
-    ids=str,
 )
-def test_updates(ranks, model, size, stage, section):
+def test_updates(ranks, model, setting):
+    size, stage, section = SETTINGS[setting]
     ranks(size).run(_sharded, BATCHES, ds_config(size, stage, accumulate=2, **section), MODELS[model]())
 
 
-@pytest.mark.parametrize(("model", "stage"), cases({0, 4}, (3,)), ids=str)
+@pytest.mark.parametrize(("model", "stage"), cases([("delta", 3)], among=[(model, 3) for model in MODELS]))
 def test_lora(ranks, model, stage):
     adapt = functools.partial(with_lora, target_modules=r".*\.(in_proj.*|[qv]_proj)")
     ranks(2).run(_sharded, BATCHES[:2], ds_config(2, stage), MODELS[model](), adapt)
@@ -146,15 +154,17 @@ def _costs(model, size, tokens, **section):
     return sum(flops), ledger.peak, max(largest)
 
 
-@pytest.mark.parametrize(("model", "section"), cases({0, 2, 3}, ({"tiled_mlp": 32},), ({},)), ids=str)
-def test_ranks_share_work_and_memory(ranks, model, section):
-    config, tokens = MODELS[model](), 256 if section else 768
-    (flops, peak, _), _ = ranks(2).run(_costs, config, 1, tokens, **section)
-    for shared_flops, shared_peak, _ in ranks(2).run(_costs, config, 2, tokens, **section):
-        assert shared_flops <= 0.6 * flops and (section or shared_peak <= 0.65 * peak), (
-            shared_flops / flops,
-            shared_peak / peak,
-        )
+@pytest.mark.parametrize(
+    ("model", "tiles"),
+    cases([("delta", "small"), ("mamba2", "default")], among=list(itertools.product(MODELS, ["small", "default"]))),
+)
+def test_ranks_share_work_and_memory(ranks, model, tiles):
+    tokens, section = (256, {"tiled_mlp": 32}) if tiles == "small" else (768, {})
+    (flops, peak, _), _ = ranks(2).run(_costs, MODELS[model](), 1, tokens, **section)
+    for shared_flops, shared_peak, _ in ranks(2).run(_costs, MODELS[model](), 2, tokens, **section):
+        assert shared_flops <= 0.6 * flops
+        if tiles == "default":  # Small tiles leave little but the weights' gradients, which ranks do not share.
+            assert shared_peak <= 0.65 * peak
 
 
 def test_no_tensor_has_the_whole_length(ranks):

@@ -6,13 +6,14 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.models.kimi_linear import modeling_kimi_linear as kimi
 from transformers.models.mamba import modeling_mamba as mamba
 from transformers.models.mamba2 import modeling_mamba2 as mamba2
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
+from deepspeed_alst.batch.segments import Segment, Segments
 from deepspeed_alst.models.intercept.mixers import READERS
 from deepspeed_alst.parallel.groups import Group, Topology
 from deepspeed_alst.parallel.indices import span_indices, zigzag_spans
@@ -129,6 +130,7 @@ def test_bf16_calls_are_ones_that_the_fused_kernels_take(kind):
     assert (got.float() - expected).norm() < 0.02 * expected.norm()
 
 
+@settings(derandomize=True)
 @given(
     st.sampled_from([(1, 1), (2, 1), (4, 1), (2, 2), (4, 2), (6, 2), (3, 3)]),
     st.integers(1, 6),
@@ -139,12 +141,16 @@ def test_bf16_calls_are_ones_that_the_fused_kernels_take(kind):
 def test_spans_cover_each_shard_and_know_its_documents(sizes, half, starts, tile, tail):
     size, ring = sizes
     length, places = 2 * half * size, []
-    boundaries = sorted({0, length, *(start for start in starts if start < length)})
+    edges = sorted({0, length, *(start for start in starts if start < length)})
+    # Every third segment goes on from the one before it, so no document starts there.
+    parents = [index - 1 if index % 3 == 2 else None for index in range(len(edges) - 1)]
+    segments = Segments(map(Segment, edges, edges[1:], parents))
+    boundaries = [*(segment.start for segment in segments if segment.parent is None), length]
     for rank in range(size):
         members = (size, rank), (size // ring, rank % (size // ring)), (ring, rank // (size // ring))
         topology = Topology(*(Group(None, tuple(range(count)), place) for count, place in members))
         owned = span_indices(zigzag_spans(length, ring, topology.ring.rank)).chunk(size // ring)[topology.ulysses.rank]
-        spans, found = Spans(topology, boundaries).mine(tile, tail), []
+        spans, found = Spans(topology, segments).own(tile, tail), []
         for span in spans:
             tokens = [owned[each.tokens].tolist() for each in span.tiles]
             places.append((span.place, tokens[0][0], tokens[-1][-1] + 1))

@@ -4,8 +4,6 @@ import pytest
 import torch
 from torch import nn
 
-from deepspeed_alst.attention.sharded import AttentionCall, MaskSpec
-from deepspeed_alst.kernels.base import SoftmaxOptions
 from deepspeed_alst.models.forward.prepared import prepared_of
 from deepspeed_alst.tiling.products import skip_forward
 from deepspeed_alst.tiling.trace import trace_layer
@@ -14,19 +12,23 @@ from tests.harness import batch, pair, tiny
 QKV = ["q_proj", "k_proj", "v_proj"]
 
 
-def names_in(model, trace):
-    names = {part: name.split(".")[-1] for name, part in model.named_modules()}
-    return [
-        [names[part] for part in parts] for parts in (trace.feeds_attention, trace.ends_projection, trace.ends_layer)
-    ]
+def skipped_by_run(trace):
+    """Returns the linears that three runs of a layer with one point skip, among those that the run reaches."""
+    before = [linear for linear in trace.linears if linear in trace.feeding[0]]
+    after = [linear for linear in trace.linears if linear not in before]
+    in_forward = trace.unused(values_at=[1])
+    in_backward_to_point = [linear for linear in trace.unused(graph_to=[0]) if linear in before]
+    in_backward_to_end = [linear for linear in trace.unused(graph_to=[1]) if linear in after]
+    return in_forward, in_backward_to_point, in_backward_to_end
 
 
 def _skipped(family):
     model = pair(model=tiny(family, 4))[1]
     model(**batch())
     known = prepared_of(model).state.findings.current(model)._known
-    (trace,) = (found for (question, _), found in known.items() if question[0] is model.model.layers[-1])
-    return names_in(model, trace.layer)
+    (traced,) = (found for (question, _), found in known.items() if question[0] is model.model.layers[-1])
+    names = {module: name.split(".")[-1] for name, module in model.named_modules()}
+    return [[names[linear] for linear in linears] for linears in skipped_by_run(traced.trace)]
 
 
 @pytest.mark.parametrize(
@@ -77,15 +79,29 @@ def filled_unseen(value):
 def test_a_product_is_kept_if_anything_could_use_it(use, skipped_before, skipped_after):
     layer = nn.ModuleDict({"before": nn.Linear(4, 4), "after": nn.Linear(4, 4)})
 
-    def run(attend):
+    def run(exchange):
         before = layer.before(torch.ones(1, 1, 4, requires_grad=True))
-        return use(
-            before, layer.after(attend(AttentionCall(before, before, before, None, SoftmaxOptions(1.0), MaskSpec())))
-        )
+        return use(before, layer.after(exchange("site", before)))
 
     with torch.autograd.graph.save_on_cpu():
-        trace = trace_layer(layer, run, torch.device("cpu"))
-    assert (len(trace.feeds_attention), len(trace.ends_layer)) == (skipped_before, skipped_after)
+        trace = trace_layer(layer, run, lambda site, call: call, torch.device("cpu"))
+    assert (layer.before in trace.unused(values_at=[1])) == skipped_before
+    assert (layer.after in trace.unused(graph_to=[1])) == skipped_after
+
+
+def test_each_run_of_a_layer_with_two_points_needs_only_its_own_products():
+    layer = nn.ModuleDict({name: nn.Linear(4, 4) for name in ("first", "between", "second", "last")})
+
+    def run(exchange):
+        hidden = torch.ones(1, 1, 4, requires_grad=True)
+        hidden = hidden + layer.between(exchange("one", layer.first(hidden)))
+        return hidden + layer.last(exchange("two", layer.second(hidden)))
+
+    trace = trace_layer(layer, run, lambda site, call: call, torch.device("cpu"))
+    assert trace.sites == ["one", "two"]
+    assert trace.unused(values_at=[1]) == [layer.first, layer.last]
+    assert trace.unused(values_at=[2]) == [layer.first, layer.second]
+    assert trace.unused(graph_to=[1]) == [layer.first, layer.second, layer.last]
 
 
 def test_a_skipped_product_is_nan_and_has_its_true_gradients():

@@ -1,7 +1,7 @@
 """What stands in for weights, attention, recurrence and random numbers during the token-wise check."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -10,17 +10,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from deepspeed_alst.attention.sharded import AttentionCall
-from deepspeed_alst.devices import autocast
-from deepspeed_alst.models.intercept.attention import AttentionRoute, intercept_attention
-from deepspeed_alst.models.intercept.mixers import has_known_kernels, intercept_recurrences
 from deepspeed_alst.models.intercept.positions import global_positions
-from deepspeed_alst.models.structure.parts import Parts, indexes_tokens, mixers_of
-from deepspeed_alst.recurrence.base import Recurrence
-from deepspeed_alst.trees import tensors_in
+from deepspeed_alst.models.points import find_sites
+from deepspeed_alst.models.structure.parts import Parts
 from deepspeed_alst.upstream.deepspeed import whole_shape
-from deepspeed_alst.upstream.patching import patch_attribute
 from deepspeed_alst.upstream.torch import TorchDispatchMode, aten, state_restored, with_weights
-from deepspeed_alst.upstream.triton import skip_triton_launches
 
 _PATTERN = 1_000_003  # random numbers, which larger weights repeat
 
@@ -55,53 +49,9 @@ def token_wise_stand_ins(parts: Parts, last_position: int, inside_mixers: bool) 
     with ExitStack() as stack:
         stack.enter_context(global_positions(parts, last_position))
         for layer in parts.layers:
-            for module in indexes_tokens(layer):
-                stack.enter_context(patch_attribute(module, "attn_temperature_tuning", False))
-            for mixer in mixers_of(layer):
-                is_open = inside_mixers and has_known_kernels(mixer)
-                forward = _with_token_wise_recurrences(parts, mixer) if is_open else _token_by_token(mixer.forward)
-                stack.enter_context(patch_attribute(mixer, "forward", forward))
+            for site in find_sites(layer, parts):
+                stack.enter_context(site.made_token_wise(inside_mixers))
         yield
-
-
-def _with_token_wise_recurrences(parts: Parts, mixer: nn.Module) -> Callable[..., Any]:
-    forward, name, seen = mixer.forward, type(mixer).__name__, list[None]()
-
-    def advance(recurrence: Recurrence) -> Tensor:
-        seen.append(None)
-        values = recurrence.tokens[recurrence.values]
-        scale = sum(part.tanh().reshape(*part.shape[:2], -1).mean(2) for part in recurrence.tokens)
-        return values * torch.as_tensor(scale).cos().to(values.dtype).view(1, -1, *[1] * (values.ndim - 2))
-
-    def attend(call: AttentionCall) -> Tensor:
-        raise ValueError(f"{name} calls attention too")
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        with intercept_recurrences(mixer, advance), intercept_attention(parts.configs, AttentionRoute(attend)):
-            result = forward(*args, **kwargs)
-        if not seen:
-            raise ValueError(f"{name} calls none of transformers' convolutions and scans")
-        return result
-
-    return run
-
-
-def _token_by_token(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Passes a mixer's input through, shaped like its result. What is inside it sees whole documents."""
-    shapes: list[int] = []
-
-    def passed_through(*args: Any, **kwargs: Any) -> Any:
-        hidden = tensors_in((args, kwargs))[0]
-        if not shapes:
-            precision = autocast(hidden.device, torch.bfloat16 if hidden.is_cuda else None)  # for kernels
-            # Only the form of the result matters, and a launch would tune the scans for these few tokens.
-            with torch.no_grad(), precision, skip_triton_launches(lambda tensors: None):
-                result = forward(*args, **kwargs)
-            shapes.append(len(result) if isinstance(result, tuple) else 0)
-        out = hidden.tanh()
-        return (out, *[None] * (shapes[0] - 1)) if shapes[0] else out
-
-    return passed_through
 
 
 @contextmanager

@@ -165,7 +165,7 @@ class PreparedModel:
             else:
                 plan = self.planner.without_backward()
 
-        sharded = ShardedPass(model, inputs, settings, self.state, plan)
+        sharded = ShardedPass(model, inputs, settings, self.state, plan, checked.draws_random)
         with patch_attribute(self, "_sharding", topology is self.mpu.topology):
             output = sharded.run(self._forward)
             self.refuse_bypass(model, (), output)
@@ -176,8 +176,7 @@ class PreparedModel:
             else:
                 gather_or_raise(group, error)
         if with_backward:
-            replan = functools.partial(sharded.runner.replan, may_retile=not checked.draws_random)
-            self.planner.track(tensors_in(output), replan)
+            self.planner.track(tensors_in(output), sharded.layers.replan)
         return leaving(output, topology.sequence) if wrapped else output
 
     @contextmanager

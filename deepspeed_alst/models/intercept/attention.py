@@ -13,7 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_flash_attention_utils import lazy_import_flash_attention
 
-from deepspeed_alst.attention.sharded import Attend, AttentionCall, MaskSpec
+from deepspeed_alst.attention.call import Attend, AttentionCall, MaskSpec
 from deepspeed_alst.batch.documents import BOUNDARY_KEYS
 from deepspeed_alst.devices import autocast_dtype
 from deepspeed_alst.kernels.base import SoftmaxOptions
@@ -23,7 +23,8 @@ from deepspeed_alst.trees import Opaque
 from deepspeed_alst.upstream.patching import temporary_attribute
 from deepspeed_alst.upstream.transformers import with_attention
 
-_NAME, _ROUTE = "deepspeed_alst", "deepspeed_alst_route"
+_NAME = "deepspeed_alst"
+_ROUTE = "deepspeed_alst_route"
 # Models pass these on to attention, which has no use for them.
 _UNUSED = ("position_ids", "labels", "shift_labels", "num_items_in_batch", "mm_token_type_ids", *BOUNDARY_KEYS)
 _READ_BY_ATTENTION = inspect.signature(sdpa_attention_forward).parameters
@@ -31,11 +32,14 @@ _READ_BY_ATTENTION = inspect.signature(sdpa_attention_forward).parameters
 
 @dataclass(frozen=True)
 class AttentionRoute:
-    """Where a model's attention goes. A mask is checked against `positions`.
+    """Says where a model's calls of attention and of the mask interface go.
 
-    A fault that only some ranks might see is added to `errors` if that is given, to be raised together later.
-    `observe(module, args, kwargs)` is shown each call as the model made it. `make_mask` gets the arguments of
-    the mask interface in place of our own.
+    Attributes:
+        attend: Computes attention.
+        positions: The shard's position ids, against which the model's mask is checked.
+        errors: If given, it collects a fault that only some ranks might see, to be raised on all of them later.
+        observe: Is shown `(module, args, kwargs)` of each call of attention, as the model made it.
+        make_mask: Gets the arguments of the mask interface, in place of our own mask function.
     """
 
     attend: Attend
@@ -47,7 +51,10 @@ class AttentionRoute:
 
 @contextmanager
 def intercept_attention(configs: Iterable[PreTrainedConfig], route: AttentionRoute) -> Iterator[None]:
-    """Inside the block, modules with these configs take `route`. All read their config; not all pass keywords on."""
+    """Inside the block, modules with these configs take `route`.
+
+    The route is stored on the config, because every attention module reads its config but not all pass keywords on.
+    """
     with ExitStack() as stack:
         for config in configs:
             stack.enter_context(with_attention(config, _NAME))
@@ -60,11 +67,13 @@ def is_intercepted(config: PreTrainedConfig) -> bool:
 
 
 def choose_kernels(backend: str, loaded: str | None) -> KernelChoice:
-    """For the config's `attention_backend`, and the attention implementation that the model was loaded with."""
+    """Returns the kernel choice for the config's `attention_backend` and the model's `attn_implementation`."""
     hub = {}
-    for name in (backend, loaded) if torch.cuda.is_available() else ():
-        if name and "/" in name and (function := lazy_import_flash_attention(name)[0][1]):
-            hub[name] = sys.modules[function.__module__]
+    for name in (backend, loaded):
+        if name and "/" in name and torch.cuda.is_available():
+            (_, varlen_function, *_), _ = lazy_import_flash_attention(name)
+            if varlen_function:
+                hub[name] = sys.modules[varlen_function.__module__]
     return KernelChoice(backend, loaded, hub)
 
 
@@ -82,23 +91,34 @@ def read_attention_call(
     is_causal: bool | None = None,
     **options: Any,
 ) -> AttentionCall:
-    """The arguments of transformers' attention interface, for `[1, heads, tokens, dim]` tensors."""
-    tensors = {name: option for name, option in options.items() if isinstance(option, Tensor) and name not in _UNUSED}
-    unknown = [name for name, option in tensors.items() if not isinstance(option, Opaque) or name in _READ_BY_ATTENTION]
+    """Reads the arguments of transformers' attention interface, whose tensors are `[1, heads, tokens, dim]`."""
+    unknown = [name for name, option in options.items() if _may_change_attention(name, option)]
     if not isinstance(attention_mask, MaskSpec | None):
         unknown.append("a mask of its own")
-    if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+    if is_causal is None:
+        is_causal = getattr(module, "is_causal", True)
+    if not is_causal:
         unknown.append("is_causal=False")
     if unknown:
         raise ValueError(f"{type(module).__name__} calls attention with {', '.join(unknown)}, which cannot be sharded.")
     dtype = autocast_dtype(query.device) or value.dtype
-    q, k, v = (part.squeeze(0).to(dtype) for part in (query, key, value))
-    softmax = SoftmaxOptions(q.shape[2] ** -0.5 if scaling is None else scaling, softcap, dropout)
-    return AttentionCall(q, k, v, None if s_aux is None else s_aux[:], softmax, attention_mask or MaskSpec())
+    q, k, v = (tensor.squeeze(0).to(dtype) for tensor in (query, key, value))
+    if scaling is None:
+        scaling = q.shape[2] ** -0.5
+    sinks = None if s_aux is None else s_aux[:]
+    return AttentionCall(q, k, v, sinks, SoftmaxOptions(scaling, softcap, dropout), attention_mask or MaskSpec())
+
+
+def _may_change_attention(name: str, option: Any) -> bool:
+    if not isinstance(option, Tensor) or name in _UNUSED:
+        return False
+    # An opaque tensor is a column of the user's batch, which the model only passes along.
+    return not isinstance(option, Opaque) or name in _READ_BY_ATTENTION
 
 
 def _attention(module: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
-    route, call = getattr(module.config, _ROUTE), read_attention_call(module, *args, **kwargs)
+    route = getattr(module.config, _ROUTE)
+    call = read_attention_call(module, *args, **kwargs)
     if route.observe:
         route.observe(module, args, kwargs)
     return route.attend(call).transpose(0, 1).contiguous()[None], None
@@ -109,7 +129,8 @@ def _mask(**options: Any) -> MaskSpec | None:
     if route.make_mask:
         return route.make_mask(**options)
     mask = read_mask(**options)
-    if error := overlay_error(mask, options, route.positions):
+    error = overlay_error(mask, options, route.positions)
+    if error is not None:
         if route.errors is None:
             raise error
         route.errors.append(error)

@@ -8,13 +8,15 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedConfig
 
-from deepspeed_alst.attention.sharded import MaskSpec
+from deepspeed_alst.attention.call import MaskSpec
 from deepspeed_alst.trees import tensors_in
 
 _GRID = 64
 
 
 class _MaskStandIn(MaskSpec):
+    """The model holds this in place of a mask tensor, and hands it on to attention."""
+
     __iter__ = None
 
     def __getitem__(self, index: Any) -> "_MaskStandIn":
@@ -24,56 +26,73 @@ class _MaskStandIn(MaskSpec):
 def read_mask(
     *, config: PreTrainedConfig, local_size: int | None = None, use_vmap: bool = False, **options: Any
 ) -> MaskSpec | None:
-    """None for a plain causal mask. The model hands it to the layers it is meant for, so no family needs a rule."""
+    """Describes the mask that a model asks for, or returns None for a plain causal one.
+
+    The model hands the description to the layers that the mask is meant for, so no family needs a rule of its own.
+    """
     if use_vmap or "allow_is_bidirectional_skip" in options:
         raise ValueError("This model builds a bidirectional or custom attention mask, which cannot be sharded.")
     if local_size is None:
         return None
-    window, chunk = (getattr(config, key, None) == local_size for key in ("sliding_window", "attention_chunk_size"))
-    if window == chunk:
+    is_window = getattr(config, "sliding_window", None) == local_size
+    is_chunk = getattr(config, "attention_chunk_size", None) == local_size
+    if is_window == is_chunk:
         raise ValueError("Cannot tell sliding_window from attention_chunk_size in this model's config.")
-    return _MaskStandIn(window=local_size) if window else _MaskStandIn(chunk=local_size)
+    if is_window:
+        return _MaskStandIn(window=local_size)
+    return _MaskStandIn(chunk=local_size)
 
 
 def overlay_error(mask: MaskSpec | None, options: Mapping[str, Any], positions: Tensor | None) -> ValueError | None:
-    """An error if the model's own `mask_function`, among the mask interface's `options`, says more than `mask` does.
+    """Returns an error if the model's `mask_function`, among the mask interface's `options`, differs from `mask`.
 
-    It is asked about all neighbours and a grid of other pairs. It may answer by index, or by document and position
-    as transformers does where `positions`, `[rows, tokens]`, jump.
+    The function is asked about all neighbours and a grid of other pairs. It may answer by index, or by document and
+    position, as transformers does where `positions`, `[rows, tokens]`, jump.
     """
-    function, length, device = options["mask_function"], options["q_length"], options["device"]
-    mask, rows = mask or MaskSpec(), torch.arange(options["batch_size"], device=device)[:, None]
+    mask, device = mask or MaskSpec(), options["device"]
+    rows = torch.arange(options["batch_size"], device=device)[:, None]
 
-    def expected(queries: Tensor, keys: Tensor) -> Tensor:
-        visible = keys <= queries
-        if mask.window is not None:  # Some models build a mask with a window of 0, and never use it.
-            visible &= queries - keys < mask.window
-        if mask.chunk:
-            visible &= queries // mask.chunk == keys // mask.chunk
-        return visible
+    def ask_model(queries: Tensor, keys: Tensor) -> Tensor:
+        return options["mask_function"](rows, torch.zeros_like(rows), queries[None], keys[None])
 
-    def got(queries: Tensor, keys: Tensor) -> Tensor:
-        return function(rows, torch.zeros_like(rows), queries[None], keys[None])
-
-    tokens = torch.arange(length, device=device)
-    grid = torch.cat([tokens[:_GRID], tokens[:: max(length // _GRID, 1)]])
-    neighbours = torch.stack([tokens[1:], tokens[:-1]], 1)
-    queries, keys = torch.cat([neighbours, neighbours.flip(1), torch.cartesian_prod(grid, grid)]).unbind(1)
+    queries, keys = _sample_pairs(options["q_length"], device)
     with _LookUps(len(queries)) as look_ups:
-        answers = got(queries, keys)
-    wrong = answers != expected(queries, keys)
+        answers = ask_model(queries, keys)
+    wrong = answers != _visible(mask, queries, keys)
     if positions is not None:
         positions = positions.to(device)
         documents = torch.nn.functional.pad(positions.diff() != 1, (1, 0)).cumsum(1)
-        together = documents[:, queries] == documents[:, keys]
-        wrong = wrong & (answers != (together & expected(positions[:, queries], positions[:, keys])))
-    found = wrong.any()
+        same_document = documents[:, queries] == documents[:, keys]
+        by_position = same_document & _visible(mask, positions[:, queries], positions[:, keys])
+        wrong = wrong & (answers != by_position)
+    differs = wrong.any()
     if not look_ups.happened:  # It is arithmetic on indices, so it can be asked about pairs beyond this shard too.
         far = (2 ** torch.arange(0, 24, 0.5, device=device)).long()
         queries, keys = torch.cartesian_prod(far, far).unbind(1)
-        found |= (got(queries, keys) != expected(queries, keys)).any()
-    message = "This model lays its own pattern over the attention mask (a mask_function or block_sequence_ids)"
-    return ValueError(f"{message}, which cannot be sharded.") if found else None
+        differs |= (ask_model(queries, keys) != _visible(mask, queries, keys)).any()
+    if not differs:
+        return None
+    return ValueError(
+        "This model lays its own pattern over the attention mask (a mask_function or block_sequence_ids), which "
+        "cannot be sharded."
+    )
+
+
+def _visible(mask: MaskSpec, queries: Tensor, keys: Tensor) -> Tensor:
+    visible = keys <= queries
+    if mask.window is not None:  # Some models build a mask with a window of 0, and never use it.
+        visible &= queries - keys < mask.window
+    if mask.chunk:
+        visible &= queries // mask.chunk == keys // mask.chunk
+    return visible
+
+
+def _sample_pairs(length: int, device: torch.device) -> tuple[Tensor, ...]:
+    """Returns the queries and the keys of all neighbouring pairs, both ways round, and of a grid of other pairs."""
+    tokens = torch.arange(length, device=device)
+    grid = torch.cat([tokens[:_GRID], tokens[:: max(length // _GRID, 1)]])
+    neighbours = torch.stack([tokens[1:], tokens[:-1]], 1)
+    return torch.cat([neighbours, neighbours.flip(1), torch.cartesian_prod(grid, grid)]).unbind(1)
 
 
 class _LookUps(TorchFunctionMode):
@@ -81,7 +100,8 @@ class _LookUps(TorchFunctionMode):
 
     def __init__(self, count: int) -> None:
         super().__init__()
-        self._count, self.happened = count, False
+        self._count = count
+        self.happened = False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in (Tensor.__getitem__, Tensor.gather, torch.gather, Tensor.index_select, torch.index_select):

@@ -26,9 +26,9 @@ class FusedNorms:
         self._verdicts: dict[tuple[Any, ...], bool] = {}
 
     def forwards_in(self, module: nn.Module) -> dict[nn.Module, Callable[..., Any]]:
-        """The fused forward of each norm in `module` that has one."""
-        plain = (part for part in module.modules() if "forward" not in vars(part) and self._is_plain(part))
-        return {norm: functools.partial(self._forward, norm) for norm in plain}
+        """Returns the fused forward of each norm in `module` that has one."""
+        norms = [child for child in module.modules() if "forward" not in vars(child) and self._is_plain(child)]
+        return {norm: functools.partial(self._forward, norm) for norm in norms}
 
     def _forward(self, norm: Any, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or kwargs or args[0].dtype != norm.weight.dtype:
@@ -51,9 +51,11 @@ def _epsilon(norm: nn.Module) -> Any:
 
 
 def _equals_rms_norm(norm: nn.Module) -> bool:
-    """On the CPU and with a weight of its own, as the real one may be partitioned."""
+    """Compares the norm with `F.rms_norm`, on the CPU and with a random weight, as the real one may be partitioned."""
     weights = dict(norm.named_parameters())
-    shape = tuple(whole_shape(weights["weight"])) if list(weights) == ["weight"] else ()
+    if list(weights) != ["weight"]:
+        return False
+    shape = tuple(whole_shape(weights["weight"]))
     if len(shape) != 1 or not isinstance(_epsilon(norm), float):
         return False
     weight, *rows = torch.randn(10, *shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32)

@@ -1,6 +1,5 @@
 """Modules that depend on the batch's largest position, or on a token's index, which a shard does not show them."""
 
-import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,7 +8,6 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from deepspeed_alst.attention.sharded import Attend
 from deepspeed_alst.models.structure.parts import Parts
 from deepspeed_alst.trees import at, token_dim
 from deepspeed_alst.upstream.patching import patch_attribute
@@ -28,7 +26,7 @@ def global_positions(parts: Parts, last_position: int) -> Iterator[None]:
 
 @contextmanager
 def without_own_checkpointing(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """Its recomputation would run after our interceptions have ended."""
+    """Turns transformers' gradient checkpointing off, as it would recompute after our interceptions have ended."""
     with ExitStack() as stack:
         for module in modules:
             if isinstance(module, GradientCheckpointingLayer) or hasattr(module, "gradient_checkpointing"):
@@ -37,10 +35,10 @@ def without_own_checkpointing(modules: Iterable[nn.Module]) -> Iterator[None]:
 
 
 def _rotary_forward(forward: Callable[..., Any], last_position: int) -> Callable[..., Any]:
-    """Dynamic rotary embeddings scale with the largest position, so show them the batch's as one more token."""
+    """Dynamic rotary embeddings scale with the largest position, so they are shown the batch's as one more token."""
     signature = inspect.signature(forward)
 
-    def extended(*args: Any, **kwargs: Any) -> Any:
+    def with_last_position(*args: Any, **kwargs: Any) -> Any:
         call = signature.bind(*args, **kwargs)
         positions = call.arguments.get("position_ids")
         if positions is None:
@@ -50,19 +48,19 @@ def _rotary_forward(forward: Callable[..., Any], last_position: int) -> Callable
         tables = forward(*call.args, **call.kwargs)
         return tree_map_only(Tensor, lambda table: table[at(token_dim(table, length + 1), slice(length))], tables)
 
-    return extended
+    return with_last_position
 
 
 @contextmanager
-def true_indices(modules: list[nn.Module], indices: Any, attend: Attend) -> Iterator[Attend]:
-    """Turn their scaling off, and yield an `attend` that scales by each token's index in its document."""
+def without_temperature_tuning(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Inside the block, these attention modules of Llama 4 do not scale queries by their index in the shard."""
     with ExitStack() as stack:
         for module in modules:
             stack.enter_context(patch_attribute(module, "attn_temperature_tuning", False))
-            attend = functools.partial(_attend_tuned, attend, module, indices)
-        yield attend
+        yield
 
 
-def _attend_tuned(attend: Attend, module: Any, indices: Tensor, call: Any) -> Tensor:
+def scale_by_index(module: Any, queries: Tensor, indices: Tensor) -> Tensor:
+    """Scales `[heads, tokens, dim]` as such a module would, by each token's index in its document, `[1, tokens]`."""
     scale = ((indices[0, :, None] + 1) // module.floor_scale).log1p() * module.attn_scale + 1
-    return attend(call._replace(q=(call.q * scale).to(call.q.dtype)))
+    return (queries * scale).to(queries.dtype)

@@ -1,0 +1,160 @@
+"""One decoder layer's own code, with its exchange points routed to whoever runs it."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from deepspeed_alst.devices import autocast_dtype
+from deepspeed_alst.models.forward.tiler import Tiler
+from deepspeed_alst.models.intercept.positions import without_own_checkpointing
+from deepspeed_alst.models.intercept.recorded import unrecorded
+from deepspeed_alst.models.points import find_sites
+from deepspeed_alst.models.points.attention import AttentionSite
+from deepspeed_alst.models.points.base import Example, PassContext, PointOptions, Site
+from deepspeed_alst.models.points.mixer import MixerSite
+from deepspeed_alst.models.structure.parts import mlps_of
+from deepspeed_alst.tiling.layer_forward import LayerProgram
+from deepspeed_alst.tiling.points import Exchange
+from deepspeed_alst.tiling.rerun import RngState
+from deepspeed_alst.tiling.tiles import cut
+from deepspeed_alst.tiling.trace import LayerTrace, few_tokens, trace_layer, traced_tokens
+from deepspeed_alst.trees import tensors_in, with_tensors
+from deepspeed_alst.upstream.patching import patch_attribute
+from deepspeed_alst.zero.hooks import patch_forward, without_zero_hooks
+
+# Runs that began before checkpoint version 4 tiled only layers with these points, and their dropout masks show it.
+_TILED_IN_EARLY_RUNS = ([], [AttentionSite], [MixerSite], [MixerSite, AttentionSite])
+
+
+class TracedLayer(NamedTuple):
+    """A layer's trace, with an example of the call at each of its exchange points."""
+
+    trace: LayerTrace
+    examples: Sequence[Example]
+
+
+class LayerCode:
+    """Runs `layer`'s own forward for one batch. Its inputs are its arguments, its keywords and any token indices."""
+
+    def __init__(self, layer: nn.Module, context: PassContext, tiler: Tiler) -> None:
+        self.layer = layer
+        self._context = context
+        self._tiler = tiler
+        self._forward = layer.forward
+        self._fused_norms = tiler.fused_norms(layer)
+        self._sites = context.findings.get(("sites", layer), lambda: find_sites(layer, context.findings.parts))
+        self.needs_token_indices = any(site.needs_token_indices for site in self._sites)
+
+    def run(self, exchange: Exchange, args: Any, kwargs: Any, token_indices: Tensor | None) -> Any:
+        """Runs the layer on any of the shard's tokens. Backward calls this too, after the forward pass has ended."""
+        with ExitStack() as stack:
+            for site in self._sites:
+                stack.enter_context(site.intercept(functools.partial(exchange, site), self._context, token_indices))
+            stack.enter_context(without_own_checkpointing([self.layer]))
+            for norm, fused_forward in self._fused_norms.items():
+                stack.enter_context(patch_attribute(norm, "forward", fused_forward))
+            return self._forward(*args, **kwargs)
+
+    def run_without_checkpointing(self, *inputs: Any) -> Any:
+        """Runs the layer on the whole shard under plain autograd."""
+        tiles_mlp = bool(self._context.settings.tiled_mlp)
+        return self._run_whole(self.run, inputs, tiles_mlp=tiles_mlp, points_keep_graphs=not tiles_mlp)
+
+    def trace(self, inputs: Any) -> TracedLayer | None:
+        """Returns the layer's trace for inputs like these, or None if the layer cannot run in tiles."""
+        context = self._context
+        if not all(site.runs_in_tiles(context) for site in self._sites):
+            return None
+        tensors = tensors_in(inputs)
+        forms = [(tensor.requires_grad, tensor.dtype) for tensor in tensors]
+        key = self.layer, traced_tokens(context.layout.shard_length), autocast_dtype(tensors[0].device), *forms
+        traced = context.findings.get(key, lambda: self._new_trace(inputs))
+        if traced is not None and context.state.masks_follow_plan and context.draws_random:
+            kinds = [type(site) for site in traced.trace.sites]
+            if kinds not in _TILED_IN_EARLY_RUNS:
+                return None
+        return traced
+
+    def program(
+        self, function: Callable[..., Any], traced: TracedLayer | None, itemsize: int, rng: RngState, keeps_graph: bool
+    ) -> LayerProgram:
+        """Says how a runner is to run `function`, which is `run` or a wrapper of it, under the present plan."""
+        if keeps_graph or traced is None:
+            return self._whole_program(function, rng, keeps_graph)
+        tile_size = self._tiler.tile_size(self.layer, itemsize)
+        calls_so_far: Counter[type] = Counter()
+        factories = []
+        for site, example in zip(traced.trace.sites, traced.examples, strict=True):
+            options = PointOptions(tile_size, rng, calls_so_far[type(site)])
+            factories.append(site.point_factory(example, self._context, options))
+            calls_so_far[type(site)] += 1
+        tiles = cut(self._context.layout.shard_length, tile_size)
+        return LayerProgram(function, tiles, traced.trace, new_points=lambda: [make() for make in factories])
+
+    def _whole_program(self, function: Callable[..., Any], rng: RngState, keeps_graph: bool) -> LayerProgram:
+        context = self._context
+        tiles_mlp = bool(context.settings.tiled_mlp) and not keeps_graph
+        # With the layer's own random state, a kept graph has the dropout masks that a single tile would have.
+        shares_rng = keeps_graph and not context.state.masks_follow_plan
+
+        def run_whole(unused_exchange: Exchange, *inputs: Any) -> Any:
+            return self._run_whole(function, inputs, tiles_mlp, keeps_graph, rng if shares_rng else None)
+
+        return LayerProgram(run_whole, [slice(0, context.layout.shard_length)], keeps_graph=keeps_graph)
+
+    def _run_whole(
+        self,
+        function: Callable[..., Any],
+        inputs: Sequence[Any],
+        tiles_mlp: bool,
+        points_keep_graphs: bool,
+        rng: RngState | None = None,
+    ) -> Any:
+        """Runs the layer on the whole shard at once. Each point is then one differentiable call."""
+        tile_size = self._tiler.tile_size(self.layer, tensors_in(inputs)[0].itemsize)
+        calls_so_far: Counter[type] = Counter()
+
+        def exchange(site: Site, call: Any) -> Any:
+            options = PointOptions(tile_size, rng, calls_so_far[type(site)])
+            calls_so_far[type(site)] += 1
+            return site.on_whole_shard(call, self._context, options, points_keep_graphs)
+
+        with ExitStack() as stack:
+            if tiles_mlp:
+                for mlp in mlps_of(self.layer):
+                    stack.enter_context(patch_forward(mlp, self._tiler.tiled_forward(mlp, sized_like=mlp)))
+            return function(exchange, *inputs)
+
+    def _new_trace(self, inputs: Any) -> TracedLayer | None:
+        length = self._context.layout.shard_length
+        examples = []
+
+        def stand_in(site: Site, call: Any) -> Any:
+            result = site.on_few_tokens(call, self._context)
+            examples.append(Example(_of_ones(call), _of_ones(result), traced_tokens(length)))
+            return result
+
+        def run(exchange: Exchange) -> Any:
+            return self.run(exchange, *few_tokens(inputs, length))
+
+        with without_zero_hooks([self.layer]), unrecorded():
+            trace = trace_layer(self.layer, run, stand_in, tensors_in(inputs)[0].device)
+        if not all(site.accepts(example) for site, example in zip(trace.sites, examples, strict=True)):
+            return None
+        return TracedLayer(trace, examples)
+
+
+def _of_ones(tree: Any) -> Any:
+    """Returns nested tensors of the same form, which hold next to no memory and depend on nothing in the trace."""
+    ones = [
+        torch.ones((), dtype=tensor.dtype, device=tensor.device)
+        .expand(tensor.shape)
+        .requires_grad_(tensor.requires_grad)
+        for tensor in tensors_in(tree)
+    ]
+    return with_tensors(tree, ones)

@@ -1,0 +1,27 @@
+"""The kinds of exchange point, which are the calls in a decoder layer that need other tokens.
+
+Every module here but `base` is one kind. It has a function `sites_in(layer, parts)`, which returns a `Site` for each
+place in the layer that makes such calls. Nothing else names the kinds, so a new kind is one new file.
+"""
+
+import importlib
+import pkgutil
+from types import ModuleType
+
+from torch import nn
+
+from deepspeed_alst.models.points.base import Site
+from deepspeed_alst.models.structure.parts import Parts
+
+
+def find_sites(layer: nn.Module, parts: Parts) -> list[Site]:
+    """Returns the layer's sites of every kind."""
+    return [site for kind in _KINDS for site in kind.sites_in(layer, parts)]
+
+
+def _import_kinds() -> list[ModuleType]:
+    names = [module.name for module in pkgutil.iter_modules(__path__) if module.name != "base"]
+    return [importlib.import_module(f"{__name__}.{name}") for name in names]
+
+
+_KINDS = _import_kinds()

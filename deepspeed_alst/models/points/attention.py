@@ -1,0 +1,149 @@
+"""Attention as an exchange point."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from deepspeed_alst.attention.call import AttentionCall, MaskSpec
+from deepspeed_alst.attention.sequence import ShardedSequence
+from deepspeed_alst.attention.sharded import Attention, attend_shard, output_dot
+from deepspeed_alst.kernels.base import empty_token_major
+from deepspeed_alst.models.intercept.attention import AttentionRoute, intercept_attention
+from deepspeed_alst.models.intercept.positions import scale_by_index, without_temperature_tuning
+from deepspeed_alst.models.points.base import Example, PassContext, PointFactory, PointOptions, Site
+from deepspeed_alst.models.structure.parts import Parts, indexes_tokens
+from deepspeed_alst.tiling.gradients import GradientSums
+from deepspeed_alst.tiling.points import ExchangePoint
+
+
+def sites_in(layer: nn.Module, parts: Parts) -> list[Site]:
+    """Returns one site for every layer, since only running a layer shows whether it calls attention."""
+    return [AttentionSite(layer, parts)]
+
+
+class AttentionSite(Site):
+    """All of a layer's calls of transformers' attention interface. A call is an `AttentionCall`."""
+
+    def __init__(self, layer: nn.Module, parts: Parts) -> None:
+        self._configs = parts.configs
+        self._is_last_layer = layer is parts.layers[-1]
+        self._layer = layer
+
+    @property
+    def needs_token_indices(self) -> bool:
+        return bool(indexes_tokens(self._layer))
+
+    @contextmanager
+    def intercept(
+        self, handle: Callable[[Any], Any], context: PassContext, token_indices: Tensor | None
+    ) -> Iterator[None]:
+        temperature_tuned = [] if token_indices is None else indexes_tokens(self._layer)
+
+        def attend(call: AttentionCall) -> Tensor:
+            for module in temperature_tuned:
+                assert token_indices is not None
+                call = call._replace(q=scale_by_index(module, call.q, token_indices))
+            if context.settings.debug_skip_attention and not self._is_last_layer:
+                call = call._replace(mask=MaskSpec(window=1))  # This takes attention's memory, in linear time.
+            return handle(call)
+
+        with ExitStack() as stack:
+            stack.enter_context(without_temperature_tuning(temperature_tuned))
+            stack.enter_context(intercept_attention(self._configs, AttentionRoute(attend)))
+            yield
+
+    def made_token_wise(self, looks_inside: bool) -> AbstractContextManager[Any]:
+        # The check replaces attention itself for the whole model, since it also compares a user's own function.
+        return without_temperature_tuning(indexes_tokens(self._layer))
+
+    def on_few_tokens(self, call: AttentionCall, context: PassContext) -> Tensor:
+        return call.v.new_ones(len(call.q), call.q.shape[1], call.v.shape[2])
+
+    def point_factory(self, example: Example, context: PassContext, options: PointOptions) -> PointFactory:
+        seed = _dropout_seed(options)
+        assert seed is not None
+        return functools.partial(AttentionPoint, context.sequence, seed)
+
+    def on_whole_shard(
+        self, call: AttentionCall, context: PassContext, options: PointOptions, keeps_graph: bool
+    ) -> Tensor:
+        return attend_shard(context.sequence, call, _dropout_seed(options))
+
+
+def _dropout_seed(options: PointOptions) -> int | None:
+    """Returns the same seed whether the layer runs in tiles or keeps its graph, so that the plan changes no mask."""
+    if options.rng is None:
+        return None
+    if options.ordinal == 0:
+        return options.rng.seed
+    return hash((options.rng.seed, options.ordinal, 0))
+
+
+class AttentionPoint(ExchangePoint):
+    """Sends each tile's queries, keys and values off as the tile makes them. It keeps its output and log-sum-exp."""
+
+    works_inside_tile = True
+
+    def __init__(self, sequence: ShardedSequence, seed: int) -> None:
+        self._attention = Attention(sequence, seed)
+        self._shard_length = sequence.shard_length
+        self._has_qkv = False
+        self._empty_output = torch.empty(0)  # It has the output's form, without tokens.
+        self._lse: Tensor | None = None
+        self._delta: Tensor | None = None
+
+    def put(self, tile: slice, call: AttentionCall) -> None:
+        self._attention.put(tile, call)
+        self._empty_output = call.v.new_empty(len(call.q), 0, call.v.shape[2])
+
+    def forward(
+        self, order: Sequence[slice], keep: bool, backward_follows: bool
+    ) -> tuple[Iterator[Tensor], list[Tensor]]:
+        whole_output = None
+        if keep:
+            heads, _, value_dim = self._empty_output.shape
+            whole_output = empty_token_major(self._empty_output, heads, self._shard_length, value_dim)
+        outputs, lse = self._attention.forward(order, backward_follows, into=whole_output)
+        self._has_qkv = backward_follows
+        if keep or backward_follows:
+            self._lse = lse
+        if whole_output is None:
+            return outputs, []
+        return outputs, [whole_output.transpose(0, 1), lse]  # The transpose is contiguous, as offload stores it.
+
+    def restore(self, kept: list[Tensor], order: Sequence[slice]) -> Iterator[Tensor]:
+        whole_output, self._lse = kept
+        return (whole_output[tile].transpose(0, 1) for tile in order)
+
+    @property
+    def wants_calls_with_gradients(self) -> bool:
+        return not self._has_qkv
+
+    def put_gradient(self, tile: slice, call: AttentionCall | None, output: Tensor, grad: Tensor) -> None:
+        self._attention.put(tile, call, grad)
+        if self._delta is None:
+            assert self._lse is not None
+            self._delta = self._lse.new_empty(len(output), self._shard_length, 1)
+        self._delta[:, tile] = output_dot(output, grad)
+
+    def backward(
+        self, tiles: Sequence[slice], calls: Iterable[tuple[slice, Any]], sums: GradientSums
+    ) -> Iterator[Sequence[Tensor | None]]:
+        assert self._delta is not None and self._lse is not None
+        qkv_grads, sinks_grad = self._attention.backward(tiles, self._delta, self._lse)
+        self._delta = self._lse = None
+        if sinks_grad is None:
+            return qkv_grads
+        return _with_sinks_gradient(qkv_grads, sinks_grad)
+
+
+def _with_sinks_gradient(qkv_grads: Iterator[list[Tensor]], sinks_grad: Tensor) -> Iterator[Sequence[Tensor | None]]:
+    """Gives the sinks' whole gradient to the first tile, as all tiles have the same sinks."""
+    yield [*next(qkv_grads), sinks_grad]
+    for grads in qkv_grads:
+        yield [*grads, None]
+        del grads

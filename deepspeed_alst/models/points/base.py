@@ -1,0 +1,111 @@
+"""What a kind of exchange point must provide, and what it is given."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+from torch import Tensor
+
+from deepspeed_alst.activations.plan import Plan
+from deepspeed_alst.attention.sequence import ShardedSequence
+from deepspeed_alst.batch.layout import Layout
+from deepspeed_alst.config import Settings
+from deepspeed_alst.models.state import Findings, ModelState
+from deepspeed_alst.tiling.points import ExchangePoint
+from deepspeed_alst.tiling.rerun import RngState
+
+PointFactory = Callable[[], ExchangePoint]
+_Shared = TypeVar("_Shared")
+
+
+@dataclass
+class PassContext:
+    """What all layers share for one batch.
+
+    The `plan` may change between forward and backward. `draws_random` says whether the model uses random numbers.
+    """
+
+    settings: Settings
+    layout: Layout
+    sequence: ShardedSequence
+    findings: Findings
+    state: ModelState
+    plan: Plan
+    draws_random: bool
+    _shared: dict[Hashable, Any] = field(default_factory=dict)
+
+    def shared(self, key: Hashable, make: Callable[[], _Shared]) -> _Shared:
+        """Returns `make()`, which is called once a batch for each key."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
+
+
+class PointOptions(NamedTuple):
+    """Says how one call of a site is to run.
+
+    Attributes:
+        tile_size: The number of tokens in one of the layer's tiles.
+        rng: The layer's random state, or None if the call is to draw from torch's generator.
+        ordinal: How many calls of the same kind came before this one in the layer. Each must draw other numbers.
+    """
+
+    tile_size: int
+    rng: RngState | None
+    ordinal: int
+
+
+class Example(NamedTuple):
+    """One call of a site on the few `tokens` of a trace, and its result. Its tensors hold only ones."""
+
+    call: Any
+    result: Any
+    tokens: int
+
+
+class Site(ABC):
+    """A place in a decoder layer whose calls need other tokens. It lasts as long as the model does not change.
+
+    A `call` is whatever the site makes of the model's arguments: any nesting of tensors, in which a tile has its own
+    tokens. A `result` is what the model's code gets back, and holds one tensor.
+    """
+
+    @property
+    def needs_token_indices(self) -> bool:
+        """Tells whether `intercept` must be given each token's index in its document, `[1, tokens]`."""
+        return False
+
+    @abstractmethod
+    def intercept(
+        self, handle: Callable[[Any], Any], context: PassContext, token_indices: Tensor | None
+    ) -> AbstractContextManager[Any]:
+        """Inside the block, the layer's code gets `handle(call)` as the result of each call of this site."""
+
+    @abstractmethod
+    def made_token_wise(self, looks_inside: bool) -> AbstractContextManager[Any]:
+        """Inside the block, the site mixes no tokens, so that the rest of the model can be checked for doing so.
+
+        With `looks_inside`, as much of the site's own code as runs in tiles stays in place, to be checked too.
+        """
+
+    def runs_in_tiles(self, context: PassContext) -> bool:
+        """Tells whether this site can be an exchange point between tiles. If not, its layer runs on the whole shard."""
+        return True
+
+    @abstractmethod
+    def on_few_tokens(self, call: Any, context: PassContext) -> Any:
+        """Returns a result of the right form for a trace of the layer, on this rank alone. Its values are not used."""
+
+    @abstractmethod
+    def point_factory(self, example: Example, context: PassContext, options: PointOptions) -> PointFactory:
+        """Returns a function that makes the point for one call of this site, anew for each pass of a layer in tiles."""
+
+    @abstractmethod
+    def on_whole_shard(self, call: Any, context: PassContext, options: PointOptions, keeps_graph: bool) -> Any:
+        """Returns the result for this rank's whole shard, differentiably. With `keeps_graph`, nothing is recomputed."""
+
+    def accepts(self, example: Example) -> bool:
+        """Tells whether calls like this one can be cut into tiles. If not, the layer runs whole too."""
+        return True

@@ -1,106 +1,165 @@
-"""From a chat to passages in which every trained answer follows exactly its own prompt.
+"""This module renders a chat as passages in which every trained answer follows exactly its own prompt.
 
-Where the template keeps history, that is one passage. Where it rewrites earlier turns, a new one starts.
+Where the template keeps history, a chat is one passage. Where it rewrites earlier turns, a new passage starts.
 """
 
 import functools
-import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from deepspeed_alst.corpus.examples import Chat
 from deepspeed_alst.corpus.messages import Message
-from deepspeed_alst.corpus.replies import Replies
-from deepspeed_alst.corpus.template import OTHER_TEMPLATE
-from deepspeed_alst.corpus.tokens import Passage, Reply
+from deepspeed_alst.corpus.passages import Passage, Reply
+from deepspeed_alst.corpus.replies import ReplyRenderer
+from deepspeed_alst.corpus.template import TRY_ANOTHER_TEMPLATE
 
-_FEW = 4  # answers, for which it is faster to render every prompt whole
-_Step = tuple[str, Reply]  # the text from the end of one reply to the start of the next, and that reply
-
-
-def passages(chat: Chat, replies: Replies) -> Iterator[Passage]:
-    return _Turns(chat, replies).passages()
+_FEWEST_TURNS_TO_GUESS = 4  # With fewer answers left, it is faster to render every prompt whole.
+_OPENING_TAIL = 200  # A shortened chat keeps this many characters of each message before the first answer.
 
 
-class _Turns:
-    """Turns are counted among the trained answers."""
+class _GuessedTurn(NamedTuple):
+    """A `_GuessedTurn` has a `reply`, and the `gap`: the text between the previous reply's end and this one's start."""
 
-    def __init__(self, chat: Chat, replies: Replies) -> None:
-        self._replies, self._template, self._tools, self._trained = replies, replies.template, chat.tools, chat.trained
-        self._messages = [replies.as_parsed(each) if each["role"] == "assistant" else each for each in chat.messages]
-        self._first = next(at for at, each in enumerate(self._messages) if each["role"] == "assistant")
-        self._steps: dict[int, _Step | None] = {}
-        for at, message in enumerate(self._messages[: max(self._trained, default=0)]):
-            if message["role"] != "assistant" and not self._template.shows(message["role"], at == 0):
-                where = "" if at == 0 or message["role"] == "tool" else " after the first"
-                raise ValueError(
-                    f"the chat template leaves out {message['role']} messages{where}. Change the row, {OTHER_TEMPLATE}"
-                )
+    gap: str
+    reply: Reply
+
+
+class ChatRenderer:
+    """A `ChatRenderer` renders one chat. Here a *turn* is the number of an answer among the trained answers.
+
+    Rendering every answer's prompt whole would take quadratic time. So in a long chat each turn is *guessed* from a
+    shortened chat that has only its neighbours, and many guesses are then checked at once against one whole prompt.
+    """
+
+    def __init__(self, chat: Chat, replies: ReplyRenderer) -> None:
+        self._replies = replies
+        self._template = replies.template
+        self._trained = chat.trained
+        self._tools = chat.tools
+        self._first_tool = chat.tools[:1] if chat.tools else None  # It stands for all tools in a shortened chat.
+        self._messages = [
+            replies.with_parsed_reasoning(message) if _is_answer(message) else message for message in chat.messages
+        ]
+        self._first_answer = next(index for index, message in enumerate(self._messages) if _is_answer(message))
+        self._guesses: dict[int, _GuessedTurn | None] = {}
+        self._check_roles_are_shown()
 
     def passages(self) -> Iterator[Passage]:
-        passage, turn = Passage(), 0
+        passage = Passage()
+        turn = 0
         while turn < len(self._trained):
-            at, prompt = self._trained[turn], self._prompt(turn)
-            reply = self._replies.reply(self._messages[:at], self._messages[at], self._tools, prompt)
-            if not prompt.startswith(passage.text):
+            index = self._trained[turn]
+            prompt = self._whole_prompt(turn)
+            reply = self._replies.reply(self._messages[:index], self._messages[index], self._tools, prompt)
+            if not prompt.startswith(passage.text):  # The template has rewritten an earlier turn.
                 yield passage
                 passage = Passage()
             passage.text = prompt + reply.text
             passage.replies.append((len(prompt), reply))
             turn += 1
-            if len(self._trained) - turn >= _FEW:
-                turn += self._extend(passage, turn)
+            if len(self._trained) - turn >= _FEWEST_TURNS_TO_GUESS:
+                turn += self._append_guessed_turns(passage, turn)
         if passage.replies:
             yield passage
 
-    def _prompt(self, turn: int) -> str:
-        return self._template.render(self._messages[: self._trained[turn]], self._tools, prompt=True)
+    def _check_roles_are_shown(self) -> None:
+        """Raises `ValueError` if the template would drop a message that comes before a trained answer."""
+        last_trained = max(self._trained, default=0)
+        for index, message in enumerate(self._messages[:last_trained]):
+            role = message["role"]
+            if role != "assistant" and not self._template.shows_role(role, is_first=index == 0):
+                which = "" if index == 0 or role == "tool" else " after the first"
+                raise ValueError(
+                    f"the chat template leaves out {role} messages{which}. Change the row, {TRY_ANOTHER_TEMPLATE}"
+                )
 
-    def _extend(self, passage: Passage, turn: int) -> int:
-        """Add turns from `turn` on, as long as history is kept. Returns how many.
+    def _whole_prompt(self, turn: int) -> str:
+        return self._template.render(self._messages[: self._trained[turn]], self._tools, as_prompt=True)
 
-        Rendering each prompt whole would take quadratic time. So each turn is rendered with only its neighbours, and
-        the sum of those steps must then equal the last turn's whole prompt.
+    def _append_guessed_turns(self, passage: Passage, first_turn: int) -> int:
+        """Appends turns from `first_turn` on, as far as the template keeps history, and returns how many.
+
+        The guesses are right if together they give the last turn's whole prompt. If not, half as many are tried.
         """
-        steps: list[_Step] = []
-        for each in range(turn, len(self._trained)):
-            if each not in self._steps:
-                self._steps[each] = self._step(each, (steps[-1] if steps else passage.replies[-1])[1])
-            if (step := self._steps[each]) is None:
-                break
-            steps.append(step)
-        while steps:
-            parts = [passage.text, *(text for gap, reply in steps for text in (gap, reply.text))]
-            if "".join(parts[:-1]) == self._prompt(turn + len(steps) - 1):
-                starts = list(itertools.accumulate(map(len, parts)))[1::2]
-                passage.replies += zip(starts, (reply for _, reply in steps), strict=True)
-                passage.text = "".join(parts)
-                break
-            steps = steps[: len(steps) // 2]
-        return len(steps)
+        guesses = self._guess_turns(first_turn, previous=passage.replies[-1][1])
+        while guesses:
+            texts = [passage.text]
+            placed_replies = []
+            length = len(passage.text)
+            for gap, reply in guesses:
+                texts += [gap, reply.text]
+                placed_replies.append((length + len(gap), reply))
+                length += len(gap) + len(reply.text)
+            guessed_prompt = "".join(texts[:-1])
+            if guessed_prompt == self._whole_prompt(first_turn + len(guesses) - 1):
+                passage.text = guessed_prompt + texts[-1]
+                passage.replies += placed_replies
+                return len(guesses)
+            guesses = guesses[: len(guesses) // 2]
+        return 0
 
-    def _step(self, turn: int, previous: Reply) -> _Step | None:
-        """Seen in a chat of the opening, the previous answer after a message of the same role, and the rest."""
-        messages, before, at = self._messages, self._trained[turn - 1], self._trained[turn]
-        base, tools = before, self._tools and self._tools[:1]
-        if messages[before - 1]["role"] != messages[self._first - 1]["role"]:
-            base = next((each for each in range(before - 1, -1, -1) if messages[each]["role"] == "assistant"), before)
+    def _guess_turns(self, first_turn: int, previous: Reply) -> list[_GuessedTurn]:
+        """Returns guesses for the turns from `first_turn` on, up to the first that cannot be guessed."""
+        guesses = []
+        for turn in range(first_turn, len(self._trained)):
+            if turn not in self._guesses:
+                self._guesses[turn] = self._guess_turn(turn, previous)
+            guess = self._guesses[turn]
+            if guess is None:
+                break
+            guesses.append(guess)
+            previous = guess.reply
+        return guesses
+
+    def _guess_turn(self, turn: int, previous: Reply) -> _GuessedTurn | None:
+        """Renders a turn in a shortened chat: the opening, and then the messages from about the previous answer on.
+
+        Returns `None` if the template does not keep the `previous` reply in the history.
+        """
+        messages = self._messages
+        previous_index = self._trained[turn - 1]
+        index = self._trained[turn]
+        start = self._shortened_chat_start(previous_index)
         try:
-            history = self._opening + messages[base:at]
-            earlier = self._short_prompt(messages[base:before]) if base < before else self._opening_prompt
-            earlier, prompt = earlier + previous.text, self._short_prompt(messages[base:at])
-            if prompt.startswith(earlier):
-                return prompt[len(earlier) :], self._replies.reply(history, messages[at], tools, prompt)
-        except ValueError:  # The whole chat will show whether that is a fault.
-            pass
-        return None
+            if start == previous_index:
+                known_text = self._opening_prompt + previous.text
+            else:
+                known_text = self._shortened_prompt(messages[start:previous_index]) + previous.text
+            prompt = self._shortened_prompt(messages[start:index])
+            if not prompt.startswith(known_text):
+                return None
+            history = self._opening + messages[start:index]
+            reply = self._replies.reply(history, messages[index], self._first_tool, prompt)
+        except ValueError:  # The whole chat will show whether this is a fault of the row.
+            return None
+        return _GuessedTurn(gap=prompt[len(known_text) :], reply=reply)
 
-    def _short_prompt(self, messages: list[Message]) -> str:
-        return self._template.render(self._opening + messages, self._tools and self._tools[:1], prompt=True)
+    def _shortened_chat_start(self, answer_index: int) -> int:
+        """Returns the index of the first message after the opening, in a shortened chat that must hold this answer.
+
+        The answer must follow a message of the same role as in the real chat. If the opening ends with another role,
+        as when the answer follows a tool's result, the shortened chat starts one answer earlier.
+        """
+        messages = self._messages
+        if messages[answer_index - 1]["role"] != messages[self._first_answer - 1]["role"]:
+            for index in reversed(range(answer_index)):
+                if _is_answer(messages[index]):
+                    return index
+        return answer_index
+
+    def _shortened_prompt(self, messages: list[Message]) -> str:
+        return self._template.render(self._opening + messages, self._first_tool, as_prompt=True)
 
     @functools.cached_property
     def _opening(self) -> list[Message]:
-        return [{**each, "content": each.get("content", "")[-200:]} for each in self._messages[: self._first]]
+        """Returns the messages before the first answer, each cut to its last few characters."""
+        opening = self._messages[: self._first_answer]
+        return [{**message, "content": message.get("content", "")[-_OPENING_TAIL:]} for message in opening]
 
     @functools.cached_property
     def _opening_prompt(self) -> str:
-        return self._short_prompt([])
+        return self._shortened_prompt([])
+
+
+def _is_answer(message: Message) -> bool:
+    return message["role"] == "assistant"

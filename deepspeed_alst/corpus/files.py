@@ -1,193 +1,202 @@
-"""Reading records from data files, a little at a time."""
+"""This module reads the records of a data file, a little at a time.
+
+JSON, CSV and text are read with the standard library and not with `datasets`, which is optional, changes values to fit
+one type for each column, and can neither name nor skip a bad line.
+"""
 
 import csv
-import glob
-import io
 import itertools
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import TextIO
 
-import fsspec
 from fsspec.utils import infer_compression
-from w3lib.encoding import read_bom
 
 from deepspeed_alst.corpus.limits import LONGEST_ROW, NOT_UTF8, TOO_DEEP, TOO_LONG, is_utf8
-from deepspeed_alst.corpus.tables import import_datasets, table_rows
+from deepspeed_alst.corpus.records import CSV_TYPES, JSON_TYPES, TABLE_TYPES, CsvRow, Record, file_type, open_text
+from deepspeed_alst.corpus.tables import dataset_records, stream_table
 
-JSON = (".jsonl", ".ndjson", ".json")
-TABLES = (".parquet", ".arrow")
-ROW_FILES = (*JSON, *TABLES, ".csv", ".tsv")
-_CHUNK = 1 << 16
-_BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
-
-
-class Record(NamedTuple):
-    """`value` is JSON in bytes, a row, a text file as an iterator of strings, or the `ValueError` of a bad row."""
-
-    place: str
-    value: Any
-    size: int = 0
-    folder: Path = Path()  # where the paths in it start
-
-
-class CsvRow(dict[str, str]):
-    """`header` says which line gave the names, for an error about them."""
-
-    header: str
-
-
-def file_type(path: Path) -> str:
-    return Path(path.stem if infer_compression(path.name) else path).suffix.lower()
+_READ_SIZE = 1 << 16  # characters
+_ARRAY_OR_INDENTED_OBJECT = re.compile(r"\[|{\s*\n")
+_BETWEEN_JSON_VALUES = re.compile(r"[\s,\ufeff]*")
+# The end of a buffer may cut a number, a word or an escape, and the parser then points to where that one starts.
+_LONGEST_JSON_ATOM = 16
 
 
 def read_records(path: Path) -> Iterator[Record]:
-    """A fault after which no further row can be found is raised."""
-    kind = file_type(path)
+    """Yields the records of one file.
+
+    A bad row is yielded as a record that holds its error, so that it can be skipped. A fault after which no further
+    row can be found raises `ValueError`.
+    """
     if infer_compression(path.name) == "zip":
         raise ValueError(f"{path}: archives are not read. Unpack it.")
-    if kind in TABLES:
+    suffix = file_type(path)
+    if suffix in TABLE_TYPES:
         yield from dataset_records(str(path), lambda: stream_table(path))
-    elif kind in JSON:
-        with open_text(path) as text:
-            start = text.read(_CHUNK).lstrip()
-        yield from _json_values(path) if start.startswith("[") or re.match(r"{\s*\n", start) else _json_lines(path)
-    elif kind in ROW_FILES:
-        yield from _csv_rows(path)
+    elif suffix in JSON_TYPES:
+        yield from _json_records(path)
+    elif suffix in CSV_TYPES:
+        yield from _csv_records(path)
     else:
-        yield Record(str(path), _text(path))
+        yield Record(str(path), _text_blocks(path))
 
 
-def stream_table(path: Path) -> Any:
-    datasets = import_datasets(str(path))
-    return datasets.load_dataset(file_type(path)[1:], data_files=glob.escape(str(path)), split="train", streaming=True)
+def _text_blocks(path: Path) -> Iterator[str]:
+    line_number = 1
+    with open_text(path) as file:
+        while block := file.read(_READ_SIZE):
+            if not is_utf8(block):
+                valid_lines = list(itertools.takewhile(is_utf8, block.split("\n")))
+                raise ValueError(f"{path}, line {line_number + len(valid_lines)}: {NOT_UTF8}.")
+            line_number += block.count("\n")
+            yield block
 
 
-def dataset_records(name: str, load: Any) -> Iterator[Record]:
-    """The rows of the `datasets` object that `load()` returns."""
-    import_datasets(name)
-    number = 0
-    try:
-        for number, (row, size) in enumerate(table_rows(load()), 1):
-            yield Record(f"{name}, row {number}", row, size)
-    except (OSError, ValueError) as error:
-        raise ValueError(f"{name}, after row {number}: cannot read on ({error}). Is the file whole?") from None
-
-
-@contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    """With plain line feeds, whatever the byte-order mark. Bad bytes pass as surrogates, so errors can name a line."""
-    try:
-        with fsspec.filesystem("file").open(str(path), compression=infer_compression(path.name)) as raw:
-            stream = io.BufferedReader(raw)
-            encoding, mark = read_bom(stream.peek(4))
-            stream.read(len(mark or b""))
-            yield io.TextIOWrapper(stream, encoding or "utf-8", errors="surrogateescape")
-    except UnicodeError:
-        raise ValueError(f"{path}: {NOT_UTF8}.") from None
-    except ValueError:
-        raise
-    except Exception as error:  # Each decompressor has errors of its own.
-        raise ValueError(f"{path}: cannot read on ({error}). Is the file whole?") from None
-
-
-def _text(path: Path) -> Iterator[str]:
-    line = 1
-    with open_text(path) as text:
-        while chunk := text.read(_CHUNK):
-            if not is_utf8(chunk):
-                line += list(map(is_utf8, chunk.split("\n"))).index(False)
-                raise ValueError(f"{path}, line {line}: {NOT_UTF8}.")
-            line += chunk.count("\n")
-            yield chunk
+def _json_records(path: Path) -> Iterator[Record]:
+    """Chooses a reader by the file's first characters, since any of the JSON suffixes may hold either form."""
+    with open_text(path) as file:
+        beginning = file.read(_READ_SIZE).lstrip()
+    with open_text(path) as file:
+        if _ARRAY_OR_INDENTED_OBJECT.match(beginning):
+            yield from _JsonValueReader(path, file).records()
+        else:
+            yield from _json_lines(path, file)
 
 
 def _json_record(place: str, text: str) -> Record:
-    """As bytes, since one emoji makes Python hold a whole string at four bytes a character."""
+    # The record holds bytes, since one emoji makes Python store a whole string at four bytes a character.
     return Record(place, text.encode(errors="surrogatepass"), len(text))
 
 
-def _json_lines(path: Path) -> Iterator[Record]:
-    with open_text(path) as text:
-        for number in itertools.count(1):
-            if not (line := text.readline(LONGEST_ROW + 1)):
-                return
-            if len(line) > LONGEST_ROW:
-                yield Record(f"{path}, line {number}", ValueError(TOO_LONG), len(line))
-                while line and not line.endswith("\n"):
-                    line = text.readline(_CHUNK)
-            elif not line.isspace():
-                record, line = _json_record(f"{path}, line {number}", line.lstrip("\ufeff")), ""
-                yield record
+def _json_lines(path: Path, file: TextIO) -> Iterator[Record]:
+    line_number = 0
+    while line := file.readline(LONGEST_ROW + 1):
+        line_number += 1
+        place = f"{path}, line {line_number}"
+        if len(line) > LONGEST_ROW:
+            yield Record(place, ValueError(TOO_LONG), len(line))
+            while line and not line.endswith("\n"):  # The rest of the line is passed over.
+                line = file.readline(_READ_SIZE)
+        elif not line.isspace():
+            record = _json_record(place, line.lstrip("\ufeff"))  # Joined files have a byte-order mark in the middle.
+            del line  # A long row would otherwise be held twice while it is encoded.
+            yield record
 
 
-def _json_values(path: Path) -> Iterator[Record]:
-    """The items of an array, or indented objects one after another. An array may be far larger than memory."""
-    decoder, line, buffer, at, open_array = json.JSONDecoder(), 1, "", 0, False
-    with open_text(path) as text:
+class _JsonValueReader:
+    """A `_JsonValueReader` reads the items of a JSON array, or indented objects that follow one another.
+
+    The array may be far larger than memory, so only a buffer around the current item is held.
+    """
+
+    def __init__(self, path: Path, file: TextIO) -> None:
+        self._path = path
+        self._file = file
+        self._buffer = ""
+        self._position = 0  # in the buffer
+        self._line_number = 1  # of that position
+
+    def records(self) -> Iterator[Record]:
+        decoder = json.JSONDecoder()
+        in_array = False
         while True:
-            start = _BETWEEN_ROWS.match(buffer, at).end()  # type: ignore[union-attr]
-            line, at = line + buffer.count("\n", at, start), start
-            if buffer.startswith("]" if open_array else "[", at):
-                open_array, at = not open_array, at + 1
+            self._skip_separators()
+            if self._buffer.startswith("]" if in_array else "[", self._position):
+                in_array = not in_array
+                self._position += 1
                 continue
             try:
-                end = decoder.raw_decode(buffer, at)[1]
+                end = decoder.raw_decode(self._buffer, self._position)[1]
             except RecursionError:
-                raise ValueError(f"{path}, line {line}: {TOO_DEEP}.") from None
+                raise ValueError(f"{self._place}: {TOO_DEEP}.") from None
             except json.JSONDecodeError as error:
-                cut_off = error.msg.startswith("Unterminated") or error.pos > len(buffer) - 16
-                if cut_off and len(buffer) - at > LONGEST_ROW:
-                    raise ValueError(f"{path}, line {line}: {TOO_LONG}.") from None
-                if cut_off and (more := text.read(max(len(buffer) - at, _CHUNK))):
-                    buffer, at = buffer[at:] + more, 0
+                is_cut_off = error.msg.startswith("Unterminated") or error.pos > len(self._buffer) - _LONGEST_JSON_ATOM
+                if is_cut_off and self._extend_buffer():
                     continue
-                if at == len(buffer) and not open_array:
+                if self._position == len(self._buffer) and not in_array:
                     return
-                line += buffer.count("\n", at, error.pos)
-                cure = "Is the file whole?" if cut_off else "Repair the JSON there."
-                raise ValueError(f"{path}, line {line}: {error.msg}. {cure}") from None
-            yield _json_record(f"{path}, line {line}", buffer[at:end])
-            line, at = line + buffer.count("\n", at, end), end
+                self._advance_to(error.pos)
+                advice = "Is the file whole?" if is_cut_off else "Repair the JSON there."
+                raise ValueError(f"{self._place}: {error.msg}. {advice}") from None
+            yield _json_record(self._place, self._buffer[self._position : end])
+            self._advance_to(end)
+
+    @property
+    def _place(self) -> str:
+        return f"{self._path}, line {self._line_number}"
+
+    def _skip_separators(self) -> None:
+        if separators := _BETWEEN_JSON_VALUES.match(self._buffer, self._position):
+            self._advance_to(separators.end())
+
+    def _advance_to(self, position: int) -> None:
+        self._line_number += self._buffer.count("\n", self._position, position)
+        self._position = position
+
+    def _extend_buffer(self) -> bool:
+        """Reads more of the file, and returns whether there was any."""
+        unread = len(self._buffer) - self._position
+        if unread > LONGEST_ROW:
+            raise ValueError(f"{self._place}: {TOO_LONG}.") from None
+        # Each attempt parses the item from its start. Doubling the buffer keeps the total time linear.
+        text = self._file.read(max(unread, _READ_SIZE))
+        if not text:
+            return False
+        self._buffer = self._buffer[self._position :] + text
+        self._position = 0
+        return True
 
 
-def _csv_rows(path: Path) -> Iterator[Record]:
-    """Every cell stays text, also "NA" and "007", which `datasets` would turn into other values."""
+def _csv_records(path: Path) -> Iterator[Record]:
+    """Yields the rows of a CSV file. Every cell stays text, also "NA" and "007"."""
     csv.field_size_limit(LONGEST_ROW)
-    with open_text(path) as text:
-        lines = iter(lambda: text.readline(LONGEST_ROW + 2), "")
-        first, skipped = next(lines, ""), 0
-        while first.isspace() or first.startswith("sep="):  # The second is a hint for spreadsheets.
-            first, skipped = next(lines, ""), skipped + 1
-        delimiter = max("\t,;" if file_type(path) == ".tsv" else ",;\t", key=first.count)
-        reader = csv.reader(itertools.chain([first], lines), delimiter=delimiter, strict=True)
-        place = f"{path}, line {skipped + 1}"
-        header = f"Here line {skipped + 1} was read as the header: if it is a title, remove it"
+    with open_text(path) as file:
+        lines = iter(lambda: file.readline(LONGEST_ROW + 2), "")
+        header_line, header_number = _find_header(lines)
+        header_hint = f"Here line {header_number} was read as the header: if it is a title, remove it"
+        # The header's most frequent delimiter is taken. In a tie, the first one here wins.
+        delimiters = "\t,;" if file_type(path) == ".tsv" else ",;\t"
+        delimiter = max(delimiters, key=header_line.count)
+        reader = csv.reader(itertools.chain([header_line], lines), delimiter=delimiter, strict=True)
+
+        # A row may span several lines, so its place is worked out before it is read.
+        place = f"{path}, line {header_number}"
         try:
             names = [name.strip().lower() for name in next(reader)]
-            if not is_utf8(first):
+            if not is_utf8(header_line):
                 raise ValueError(f"{place}: {NOT_UTF8}.")
-            if twice := [name for name in names if name and names.count(name) > 1]:
-                raise ValueError(f"{place}: two columns are named {twice[0]}. Rename one. {header}.")
-            place = f"{path}, line {skipped + reader.line_num + 1}"
+            if repeated := [name for name in names if name and names.count(name) > 1]:
+                raise ValueError(f"{place}: two columns are named {repeated[0]}. Rename one. {header_hint}.")
+            place = f"{path}, line {header_number + reader.line_num}"
             for cells in reader:
-                if any(map(str.strip, cells)):
-                    yield Record(place, _csv_row(names, cells, header), sum(map(len, cells)))
-                place = f"{path}, line {skipped + reader.line_num + 1}"
+                if any(cell.strip() for cell in cells):
+                    yield Record(place, _csv_row(names, cells, header_hint), sum(map(len, cells)))
+                place = f"{path}, line {header_number + reader.line_num}"
         except csv.Error as error:
             raise ValueError(f"{place}: {error}. Quote a cell that holds quotes, and double those inside it.") from None
 
 
-def _csv_row(names: list[str], cells: list[str], header: str) -> CsvRow | ValueError:
+def _find_header(lines: Iterator[str]) -> tuple[str, int]:
+    """Returns a CSV file's header line and its number. Blank lines and a spreadsheet's "sep=" hint may come first."""
+    line = next(lines, "")
+    line_number = 1
+    while line.isspace() or line.startswith("sep="):
+        line = next(lines, "")
+        line_number += 1
+    return line, line_number
+
+
+def _csv_row(names: list[str], cells: list[str], header_hint: str) -> CsvRow | ValueError:
+    """Returns the row, or the error that makes it a bad row."""
     if not all(map(is_utf8, cells)):
         return ValueError(NOT_UTF8)
     if any(cells[len(names) :]):
         return ValueError(
-            f"{len(cells)} cells stand under {len(names)} names. Quote a cell that holds the separator. {header}"
+            f"{len(cells)} cells stand under {len(names)} names. Quote a cell that holds the separator. {header_hint}"
         )
     row = CsvRow(zip(names, cells, strict=False))
-    row.header = header
+    row.header_hint = header_hint
     return row

@@ -1,13 +1,11 @@
-"""The images and videos of chats, and what the model's processor makes of them."""
+"""This module runs the model's processor on the images and videos of chats."""
 
 import bisect
 import difflib
 import functools
 import itertools
-import re
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,39 +13,41 @@ import numpy as np
 import torch
 from torch import Tensor
 from transformers import AutoProcessor
-from w3lib.url import parse_data_uri
 
-from deepspeed_alst.corpus.messages import MARKS, Message
+from deepspeed_alst.corpus.media_files import MediaFile, load_media_file
+from deepspeed_alst.corpus.messages import MEDIA_MARKERS, MediaSource, Message
+from deepspeed_alst.corpus.passages import Passage
 from deepspeed_alst.corpus.pictures import open_picture
-from deepspeed_alst.corpus.tags import IN_WORDS
-from deepspeed_alst.corpus.template import OTHER_TEMPLATE
-from deepspeed_alst.corpus.tokens import Passage
+from deepspeed_alst.corpus.tags import WITH_ARTICLE
+from deepspeed_alst.corpus.template import TRY_ANOTHER_TEMPLATE
+from deepspeed_alst.corpus.tokens import any_of
 
-MODALITIES = tuple(MARKS)  # Caches store a modality as its index here.
-
-
-class MediaFile(NamedTuple):
-    modality: str
-    data: bytes
-
-    @property
-    def in_words(self) -> str:
-        return IN_WORDS[self.modality]
+MODALITIES = tuple(MEDIA_MARKERS)  # Caches store a modality as its index here.
 
 
-class Image(NamedTuple):
-    """An image or a video. Its `text` takes the place of a `mark` in a prompt, and has so many placeholder `tokens`."""
+class MediaExpansion(NamedTuple):
+    """A `MediaExpansion` says what the processor makes of one image or video in a prompt.
+
+    The chat template writes `template_text` for the `file`. The processor replaces that by `expanded_text`, which has
+    `placeholder_count` placeholder tokens.
+    """
 
     file: MediaFile
-    mark: str
-    text: str
-    tokens: int
+    template_text: str
+    expanded_text: str
+    placeholder_count: int
 
 
-class Images:
-    """`placeholders` has the id of the token that takes the features of each modality. `options` go to the processor.
+class MediaProcessor:
+    """A `MediaProcessor` wraps the processor of a vision-language model.
 
-    With `as_stored`, pictures are opened as they were for runs that began before format 5.
+    While a corpus is tokenized, it expands each image and video into placeholder tokens. In training, it makes the
+    pixel inputs for a batch's files.
+
+    Args:
+        placeholders: For each modality, the id of the token whose embedding the vision encoder's features replace.
+        options: Keyword arguments for the processor, from `--processor-kwargs`.
+        pictures_as_stored: Whether pictures are opened as they were for runs that began before checkpoint format 5.
     """
 
     def __init__(
@@ -56,163 +56,211 @@ class Images:
         placeholders: Mapping[str, int],
         trust_remote_code: bool,
         options: Mapping[str, Any],
-        as_stored: bool,
+        pictures_as_stored: bool,
     ) -> None:
-        self.placeholders, self.options, self._as_stored, self._fault = placeholders, options, as_stored, ""
-        self._places_matter: dict[str, bool] = {}
+        self.options = options
+        self._placeholders = placeholders
+        self._pictures_as_stored = pictures_as_stored
+        self._depends_on_neighbours: dict[str, bool] = {}  # by modality
+        self.processor: Any = None
+        self._load_error = ""
         try:
-            self.processor: Any = AutoProcessor.from_pretrained(model, trust_remote_code=trust_remote_code)
-        except (OSError, ValueError, TypeError, ImportError) as error:  # Text needs none.
-            self.processor, self._fault = None, f" ({' '.join(str(error).split()).split('. ')[0]})"
+            self.processor = AutoProcessor.from_pretrained(model, trust_remote_code=trust_remote_code)
+        except (OSError, ValueError, TypeError, ImportError) as error:  # Rows of only text need no processor.
+            first_sentence = " ".join(str(error).split()).split(". ")[0]
+            self._load_error = f" ({first_sentence})"
         if options:
             self._check_options()
 
     def is_placeholder(self, ids: np.ndarray) -> np.ndarray:
-        return np.isin(ids, list(self.placeholders.values()))
+        return np.isin(ids, list(self._placeholders.values()))
 
     @functools.cached_property
     def adds_special_tokens(self) -> bool:
-        """To a rendered chat, which a processor may do and a tokenizer never does."""
+        """Returns whether the processor adds a start token to a rendered chat, which a tokenizer never does."""
         if not (getattr(self.processor, "image_token", None) and self.processor.chat_template):
             return False
         return len(self.processor(text=["a"])["input_ids"][0]) > len(self.processor.tokenizer.tokenize("a"))
 
-    def read(self, sources: Sequence[tuple[str, Any]], folder: Path) -> list[Image]:
-        """Returns those of one chat. A relative path starts at `folder`."""
-        images = [self._read_alone(modality, source, folder) for modality, source in sources]
-        in_chat = {
-            kind: iter(self._together([each for each in images if each.file.modality == kind])) for kind in MARKS
-        }
-        return [next(in_chat[each.file.modality]) for each in images]
-
-    def expanded(self, passage: Passage, prompt: Sequence[Message], images: Sequence[Image]) -> Passage:
-        """Puts each image's text for the token that the template wrote. `prompt` is that of its last answer."""
-        spellings = {self.processor.image_token}
-        for image in images:
-            spellings |= {image.mark, getattr(self.processor, f"{image.file.modality}_token")}
-        marks = list(re.finditer("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))), passage.text))
-        count = sum(each.get("content", "").count(mark) for each in prompt for mark in MARKS.values())
-        if len(marks) != count:
-            raise ValueError(
-                f"the prompt shows {len(marks)} images, and not its {count}. Change the row, {OTHER_TEMPLATE}"
-            )
-        pieces, done, growth = [], 0, [0]
-        for mark, image in zip(marks, images, strict=False):
-            pieces += [passage.text[done : mark.start()], image.text]
-            growth.append(growth[-1] + len(image.text) - len(mark[0]))
-            done = mark.end()
-        ends = [mark.end() for mark in marks]
-        replies = [(at + growth[bisect.bisect_right(ends, at)], reply) for at, reply in passage.replies]
-        return replace(passage, text="".join([*pieces, passage.text[done:]]), replies=replies)
-
-    def spans(self, ids: np.ndarray, images: Sequence[Image]) -> list[tuple[int, int]]:
-        """From the first placeholder of each image in `ids` to after its last. Later images may be missing."""
-        places, edges = np.flatnonzero(self.is_placeholder(ids)), np.cumsum([0, *(each.tokens for each in images)])
-        if len(places) not in edges:
-            raise ValueError("the text spells the model's image token. Remove it, or drop --parse-special-tokens")
-        ends = edges[1:][edges[1:] <= len(places)]
-        return [(int(places[start]), int(places[end - 1]) + 1) for start, end in zip(edges, ends, strict=False)]
-
-    def inputs(self, files: Sequence[MediaFile], ids: Tensor) -> dict[str, Any]:
-        """Returns what the model takes beside `ids`, which hold these files."""
-        found: dict[str, Any] = {}
+    def expansions(self, sources: Sequence[MediaSource], folder: Path) -> list[MediaExpansion]:
+        """Loads the images and videos of one chat, and returns their expansions. A relative path starts at `folder`."""
+        expansions = [self._expand_alone(source, folder) for source in sources]
         for modality in MODALITIES:
-            # Each is a sample of its own, since a row holds several chats.
-            if samples := [[each] for each in files if each.modality == modality]:
-                found |= self._process(samples)
-        found = {key: value for key, value in found.items() if key not in ("input_ids", "attention_mask")}
-        types = (ids == self.placeholders["image"]).to(torch.long)
-        if any(each.modality == "video" for each in files):  # Some families mark a video's tokens as an image's.
-            types = torch.as_tensor(self.processor.create_mm_token_type_ids(ids.long().tolist()))
-        return found | {key: types for key in found if key.endswith("token_type_ids")}
+            indices = [index for index, source in enumerate(sources) if source.modality == modality]
+            if len(indices) > 1:
+                in_context = self._expand_in_context([expansions[index] for index in indices])
+                for index, expansion in zip(indices, in_context, strict=True):
+                    expansions[index] = expansion
+        return expansions
+
+    def expand_passage(
+        self, passage: Passage, history: Sequence[Message], expansions: Sequence[MediaExpansion]
+    ) -> Passage:
+        """Returns the passage with each expanded text in the place of what the template wrote for that file.
+
+        `history` has the messages before the passage's last answer, and `expansions` are those of the whole chat.
+        """
+        spellings = {self.processor.image_token}
+        for expansion in expansions:
+            spellings.add(expansion.template_text)
+            spellings.add(getattr(self.processor, f"{expansion.file.modality}_token"))
+        matches = list(any_of(spellings).finditer(passage.text))
+        expected = sum(
+            message.get("content", "").count(marker) for message in history for marker in MEDIA_MARKERS.values()
+        )
+        if len(matches) != expected:
+            raise ValueError(
+                f"the prompt shows {len(matches)} images, and not its {expected}. "
+                f"Change the row, {TRY_ANOTHER_TEMPLATE}"
+            )
+
+        pieces = []
+        copied_up_to = 0
+        growth = [0]  # `growth[n]` is how many characters the first `n` expansions add.
+        for match, expansion in zip(matches, expansions, strict=False):
+            pieces += [passage.text[copied_up_to : match.start()], expansion.expanded_text]
+            growth.append(growth[-1] + len(expansion.expanded_text) - len(match[0]))
+            copied_up_to = match.end()
+        pieces.append(passage.text[copied_up_to:])
+        match_ends = [match.end() for match in matches]
+        replies = [(start + growth[bisect.bisect_right(match_ends, start)], reply) for start, reply in passage.replies]
+        return Passage("".join(pieces), replies)
+
+    def token_ranges(self, ids: np.ndarray, expansions: Sequence[MediaExpansion]) -> list[tuple[int, int]]:
+        """Returns for each file in a document the range from its first placeholder in `ids` to after its last.
+
+        `expansions` are those of the whole chat. The document may end before the later ones.
+        """
+        positions = np.flatnonzero(self.is_placeholder(ids))
+        edges = [0, *itertools.accumulate(expansion.placeholder_count for expansion in expansions)]
+        if len(positions) not in edges:
+            raise ValueError("the text spells the model's image token. Remove it, or drop --parse-special-tokens")
+        return [
+            (int(positions[start]), int(positions[end - 1]) + 1)
+            for start, end in itertools.pairwise(edges)
+            if end <= len(positions)
+        ]
+
+    def model_inputs(self, files: Sequence[MediaFile], ids: Tensor) -> dict[str, Any]:
+        """Returns what the model takes for these files, such as `pixel_values`, beside their `[1, tokens]` `ids`."""
+        inputs: dict[str, Any] = {}
+        for modality in MODALITIES:
+            # Each file is a sample of its own, since a row holds several chats.
+            if samples := [[file] for file in files if file.modality == modality]:
+                inputs |= self._process(samples)
+        inputs.pop("input_ids", None)
+        inputs.pop("attention_mask", None)
+
+        # The processor's token types describe its own short texts, so they are made again for `ids`.
+        if any(file.modality == "video" for file in files):  # Some families give a video's tokens an image's type.
+            token_types = torch.as_tensor(self.processor.create_mm_token_type_ids(ids.long().tolist()))
+        else:
+            token_types = (ids == self._placeholders["image"]).to(torch.long)
+        for key in inputs:
+            if key.endswith("token_type_ids"):
+                inputs[key] = token_types
+        return inputs
 
     def _check_options(self) -> None:
-        """A processor ignores what it does not know."""
-        known = {}
-        for group, name in (("images_kwargs", "image_processor"), ("videos_kwargs", "video_processor")):
-            if part := getattr(self.processor, name, None):
-                own = self.processor.valid_processor_kwargs.__annotations__[group]
-                known[group] = {*part.valid_kwargs.__annotations__, *own.__annotations__} - {"return_tensors"}
-        if not known:
-            raise ValueError(f"--processor-kwargs is given, but --model has no processor that loads{self._fault}.")
+        """Raises `ValueError` for an option that the processor does not know, since it would ignore that in silence."""
+        keys_by_group = self._option_keys()
+        if not keys_by_group:
+            raise ValueError(f"--processor-kwargs is given, but --model has no processor that loads{self._load_error}.")
+        top_level_keys = set(keys_by_group).union(*keys_by_group.values())
         for name, value in self.options.items():
-            keys, valid = [name], set(known).union(*known.values())
-            if name in known and isinstance(value, dict):
-                keys, valid = list(value), known[name]
-            if unknown := [key for key in keys if key not in valid]:
-                nearest = difflib.get_close_matches(unknown[0], valid, n=1, cutoff=0)[0]
-                raise ValueError(f"--processor-kwargs: the processor takes no {unknown[0]}. The nearest is {nearest}.")
+            if name in keys_by_group and isinstance(value, dict):
+                for key in value:
+                    _check_option(key, keys_by_group[name])
+            else:
+                _check_option(name, top_level_keys)
 
-    def _together(self, images: list[Image]) -> list[Image]:
-        """Some processors number a chat's images, or size them by their count."""
-        if len(images) < 2:
-            return images
-        first = images[0].file
-        if first.modality not in self._places_matter:
-            self._places_matter[first.modality] = self._as_one_sample([first] * 2) != [images[0]] * 2
-        if not self._places_matter[first.modality]:
-            return images
-        together = self._as_one_sample([each.file for each in images])
-        if [each.tokens for each in together] != [each.tokens for each in images]:
-            raise ValueError(
-                f"this model sizes {first.in_words} by how many its chat has. Give each row one {first.modality}"
-            )
-        return together
+    def _option_keys(self) -> dict[str, set[str]]:
+        """Returns the keys that the processor takes in `images_kwargs` and in `videos_kwargs`, if it has such parts."""
+        keys_by_group = {}
+        for group, attribute in (("images_kwargs", "image_processor"), ("videos_kwargs", "video_processor")):
+            if sub_processor := getattr(self.processor, attribute, None):
+                group_type = self.processor.valid_processor_kwargs.__annotations__[group]
+                keys = {*sub_processor.valid_kwargs.__annotations__, *group_type.__annotations__}
+                keys_by_group[group] = keys - {"return_tensors"}
+        return keys_by_group
 
-    def _read_alone(self, modality: str, source: Any, folder: Path) -> Image:
+    def _expand_alone(self, source: MediaSource, folder: Path) -> MediaExpansion:
+        modality = source.modality
         if not getattr(self.processor, f"{modality}_token", None):
-            raise ValueError(f"the row has {IN_WORDS[modality]}, but --model has no processor that loads{self._fault}")
-        data, name = _bytes_of(modality, source, folder)
+            raise ValueError(
+                f"the row has {WITH_ARTICLE[modality]}, but --model has no processor that loads{self._load_error}"
+            )
+        file, name = load_media_file(source, folder)
         try:
-            return self._as_one_sample([MediaFile(modality, data)])[0]
-        except ImportError as error:  # This is no fault of one row, so it must not be skipped.
+            return self._expand_as_one_sample([file])[0]
+        except ImportError as error:  # This is no fault of one row, so it must not be skipped as a `ValueError` is.
             raise OSError(f"The processor cannot read {modality}s here. Install what it names: {error}") from None
         except Exception as error:  # Each format has errors of its own.
             reason = "its format is unknown" if "cannot identify" in str(error) else str(error).rstrip(".")
-            raise ValueError(f"{name} cannot be read as {IN_WORDS[modality]} ({reason})") from None
+            raise ValueError(f"{name} cannot be read as {WITH_ARTICLE[modality]} ({reason})") from None
 
-    def _as_one_sample(self, files: Sequence[MediaFile]) -> list[Image]:
-        places = self._process([files], return_text_replacement_offsets=True)["text_replacement_offsets"][0]
-        images = []
-        for file, place in zip(files, places, strict=True):
-            ids = np.array(self.processor.tokenizer(place["replacement"])["input_ids"])
-            mark = place["text"] if file.modality == "video" else self.processor.image_token
-            images.append(Image(file, mark, place["replacement"], int(self.is_placeholder(ids).sum())))
-        return images
+    def _expand_in_context(self, alone: list[MediaExpansion]) -> list[MediaExpansion]:
+        """Returns the expansions that one chat's files of one modality have together, given those they have `alone`.
 
-    def _process(self, samples: Sequence[Sequence[MediaFile]], **more: Any) -> Mapping[str, Any]:
-        """All files are of one modality."""
-        processor, options = self.processor, {**self.options, **more, "padding": True, "return_tensors": "pt"}
+        Some processors number a chat's images, which is followed here. Some size them by their count, which is refused,
+        since in training each file is processed as a sample of its own.
+        """
+        first_file = alone[0].file
+        modality = first_file.modality
+        if modality not in self._depends_on_neighbours:
+            as_pair = self._expand_as_one_sample([first_file, first_file])
+            self._depends_on_neighbours[modality] = as_pair != [alone[0], alone[0]]
+        if not self._depends_on_neighbours[modality]:
+            return alone
+        together = self._expand_as_one_sample([expansion.file for expansion in alone])
+        for expansion_together, expansion_alone in zip(together, alone, strict=True):
+            if expansion_together.placeholder_count != expansion_alone.placeholder_count:
+                raise ValueError(
+                    f"this model sizes {WITH_ARTICLE[modality]} by how many its chat has. Give each row one {modality}"
+                )
+        return together
+
+    def _expand_as_one_sample(self, files: Sequence[MediaFile]) -> list[MediaExpansion]:
+        replacements = self._process([files], return_text_replacement_offsets=True)["text_replacement_offsets"][0]
+        expansions = []
+        for file, replacement in zip(files, replacements, strict=True):
+            ids = np.array(self.processor.tokenizer(replacement["replacement"])["input_ids"])
+            expansion = MediaExpansion(
+                file=file,
+                template_text=replacement["text"] if file.modality == "video" else self.processor.image_token,
+                expanded_text=replacement["replacement"],
+                placeholder_count=int(self.is_placeholder(ids).sum()),
+            )
+            expansions.append(expansion)
+        return expansions
+
+    def _process(self, samples: Sequence[Sequence[MediaFile]], **extra_options: Any) -> Mapping[str, Any]:
+        """Calls the processor on samples whose files are all of one modality, with only their tokens for text."""
+        options = {**self.options, **extra_options, "padding": True, "return_tensors": "pt"}
         if samples[0][0].modality == "image":
-            images = [[open_picture(file.data, self._as_stored) for file in files] for files in samples]
-            texts = [" ".join([processor.image_token] * len(files)) for files in samples]
-            return processor(text=texts, images=images, **options)
-        # Qwen3-VL's processor also replaces the marks that its template writes around a video's token.
-        mark = "".join(getattr(processor, f"{name}_token", "") for name in ("vision_start", "video", "vision_end"))
-        with tempfile.TemporaryDirectory() as folder:  # The reader takes only paths.
-            paths: list[str] = []
-            for file in itertools.chain(*samples):
-                paths.append(f"{folder}/{len(paths)}")
-                Path(paths[-1]).write_bytes(file.data)
-            return processor(text=[" ".join([mark] * len(files)) for files in samples], videos=paths, **options)
+            return self._process_images(samples, options)
+        return self._process_videos(samples, options)
+
+    def _process_images(self, samples: Sequence[Sequence[MediaFile]], options: dict[str, Any]) -> Mapping[str, Any]:
+        images = [[open_picture(file.data, self._pictures_as_stored) for file in files] for files in samples]
+        texts = [" ".join([self.processor.image_token] * len(files)) for files in samples]
+        return self.processor(text=texts, images=images, **options)
+
+    def _process_videos(self, samples: Sequence[Sequence[MediaFile]], options: dict[str, Any]) -> Mapping[str, Any]:
+        # Qwen3-VL's processor also replaces the two tokens that its template writes around a video's token.
+        token_names = ("vision_start_token", "video_token", "vision_end_token")
+        video_text = "".join(getattr(self.processor, name, "") for name in token_names)
+        texts = [" ".join([video_text] * len(files)) for files in samples]
+        with tempfile.TemporaryDirectory() as folder:  # The processor's video reader takes only paths.
+            paths = []
+            for number, file in enumerate(itertools.chain.from_iterable(samples)):
+                path = Path(folder, str(number))
+                path.write_bytes(file.data)
+                paths.append(str(path))
+            return self.processor(text=texts, videos=paths, **options)
 
 
-def _bytes_of(modality: str, source: Any, folder: Path) -> tuple[bytes, str]:
-    """Also returns the file's name, for an error."""
-    if isinstance(source, Mapping):
-        source = source.get("bytes") or source.get("path") or source.get("url")
-    if isinstance(source, bytes):
-        return source, f"{IN_WORDS[modality]} in the row"
-    if not isinstance(source, str):
-        raise ValueError(f"{IN_WORDS[modality]} must be a path, a data: URL or bytes, not {type(source).__name__}")
-    if source.startswith("data:"):
-        return parse_data_uri(source).data, f"{IN_WORDS[modality]} in the row"
-    if source.startswith(("http://", "https://")):
-        raise ValueError(f"the {modality} {source} is on the web, where it may change. Download it, and give its path")
-    path = folder / source.removeprefix("file://")
-    try:
-        return path.read_bytes(), str(path)
-    except OSError as error:
-        raise ValueError(
-            f"the {modality} {path} cannot be read ({error.strerror}). Paths start at the data's folder"
-        ) from None
+def _check_option(key: str, valid_keys: set[str]) -> None:
+    if key not in valid_keys:
+        nearest = difflib.get_close_matches(key, valid_keys, n=1, cutoff=0)[0]
+        raise ValueError(f"--processor-kwargs: the processor takes no {key}. The nearest is {nearest}.")

@@ -1,44 +1,49 @@
-"""Several sources of training data as one, and the data that the flags describe."""
+"""This module mixes several sources of training data, and builds the corpora that a command's flags describe."""
 
 import argparse
 import heapq
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from deepspeed_alst.corpus.encode import Encoder
+from deepspeed_alst.corpus.folders import is_hidden
 from deepspeed_alst.corpus.packing import Corpus, PackedRows, Rows
-from deepspeed_alst.corpus.sources import Selection, check_path, is_hidden
+from deepspeed_alst.corpus.sources import Selection, check_path
 from deepspeed_alst.flags import Source
 
 
 class Mixture(Rows):
-    """The rows of all `parts`, numbered through. With `weights`, each part gets that share of the tokens."""
+    """A `Mixture` has the rows of several named corpora, its `parts`, numbered one corpus after another.
+
+    With `weights`, each corpus gets that share of the tokens, and an epoch has as many tokens as all corpora together.
+    Without them, all rows are shuffled together.
+    """
 
     def __init__(self, parts: Mapping[str, PackedRows], weights: Sequence[float] | None) -> None:
-        self.parts, self._corpora = parts, list(parts.values())
-        self._first_rows = np.cumsum([0, *map(len, self._corpora)])
+        self.parts = parts
+        self._corpora = list(parts.values())
+        self._row_offsets = np.cumsum([0, *map(len, self._corpora)])
         self.row_tokens = np.concatenate([corpus.row_tokens for corpus in self._corpora])
-        self.images, self.longest = self._corpora[0].images, max(corpus.longest for corpus in self._corpora)
-        sizes = np.array([corpus.row_tokens.sum() for corpus in self._corpora])
-        self._is_weighted = weights is not None
-        self._shares = sizes / sizes.sum() if weights is None else np.array(weights) / sum(weights)
-        self._repeats = self._shares * sizes.sum() / sizes  # in an epoch, which has as many tokens as all parts
+        self.longest = max(corpus.longest for corpus in self._corpora)
+        self.media = self._corpora[0].media
+        self.summary = _joint_summary([corpus.summary for corpus in self._corpora])
 
-        summaries = [corpus.summary for corpus in self._corpora]
-        self.summary: dict[str, Any] = {
-            key: sum(each.get(key, 0) for each in summaries) for key in ("images", "videos")
-        }
-        self.summary["checksum"] = " ".join(each["checksum"] for each in summaries)
-        self.summary["date"] = summaries[0]["date"]
-        self.summary["new_stops"] = sorted({stop for each in summaries for stop in each["new_stops"]})
+        token_counts = np.array([corpus.row_tokens.sum() for corpus in self._corpora])
+        self._is_weighted = weights is not None
+        if weights is None:
+            self._shares = token_counts / token_counts.sum()
+        else:
+            self._shares = np.array(weights) / sum(weights)
+        self._passes_per_epoch = self._shares * token_counts.sum() / token_counts
 
     def __len__(self) -> int:
-        """Returns the rows of an epoch."""
-        return round(float(self._repeats @ np.diff(self._first_rows)))
+        """Returns the number of rows in an epoch."""
+        row_counts = np.diff(self._row_offsets)
+        return round(float(self._passes_per_epoch @ row_counts))
 
     def order(self, seed: int, start: int) -> Iterator[int]:
         if not self._is_weighted:
@@ -49,69 +54,106 @@ class Mixture(Rows):
         return "\n".join(f"{name}: {corpus.describe()}" for name, corpus in self.parts.items())
 
     def describe_shares(self, epochs: float | None = None) -> str:
-        """Says how often each source repeats in a run of so many `epochs`, or else in one."""
-        lines = [
-            f"Each source's share of the tokens, and the passes over it in {'this run' if epochs else 'an epoch'}:"
-        ]
-        for name, share, repeats in zip(self.parts, self._shares, self._repeats, strict=True):
-            lines.append(f"  {share:>6.1%} {repeats * (epochs or 1):>8,.2f}  {name}")
+        """Returns each source's share of the tokens, and how often it repeats in `epochs` epochs, or else in one."""
+        period = "this run" if epochs else "an epoch"
+        lines = [f"Each source's share of the tokens, and the passes over it in {period}:"]
+        for name, share, passes in zip(self.parts, self._shares, self._passes_per_epoch, strict=True):
+            lines.append(f"  {share:>6.1%} {passes * (epochs or 1):>8,.2f}  {name}")
         return "\n".join(lines)
 
     def largest_image(self) -> dict[str, Any]:
         return max(self._corpora, key=lambda corpus: corpus.largest_image_tokens).largest_image()
 
     def locate(self, row: int) -> tuple[PackedRows, np.ndarray]:
-        part = int(np.searchsorted(self._first_rows, row, "right")) - 1
-        return self._corpora[part].locate(row - self._first_rows[part])
+        part = int(np.searchsorted(self._row_offsets, row, "right")) - 1
+        return self._corpora[part].locate(row - self._row_offsets[part])
 
     def _weighted_order(self, seed: int) -> Iterator[int]:
-        """Rows differ in length. So the next comes from the part that is furthest behind its share of the tokens."""
-        orders = [corpus.order(hash((seed, part)) % 2**63, 0) for part, corpus in enumerate(self._corpora)]
-        queue = [(0.0, part) for part in range(len(orders))]
+        """Yields rows without end, each from the corpus that is furthest behind its share of the tokens.
+
+        Taking turns by a count of rows would not do, since rows differ in length.
+        """
+        # The hash of a tuple of integers is the same in every process.
+        orders = [corpus.order(hash((seed, part)) % 2**63, start=0) for part, corpus in enumerate(self._corpora)]
+        # A corpus's progress is the tokens that it has given, divided by its share.
+        progress_heap = [(0.0, part) for part in range(len(orders))]
         while True:
-            progress, part = queue[0]
-            row = int(self._first_rows[part]) + next(orders[part])
-            heapq.heapreplace(queue, (progress + self.row_tokens[row] / self._shares[part], part))
+            progress, part = progress_heap[0]
+            row = int(self._row_offsets[part]) + next(orders[part])
+            heapq.heapreplace(progress_heap, (progress + self.row_tokens[row] / self._shares[part], part))
             yield row
 
 
+def _joint_summary(summaries: list[dict[str, Any]]) -> dict[str, Any]:
+    return {
+        "images": sum(summary.get("images", 0) for summary in summaries),
+        "videos": sum(summary.get("videos", 0) for summary in summaries),
+        "checksum": " ".join(summary["checksum"] for summary in summaries),
+        "date": summaries[0]["date"],
+        "new_stops": sorted({stop for summary in summaries for stop in summary["new_stops"]}),
+    }
+
+
 def corpora(args: argparse.Namespace, encoder: Encoder, output_dir: Path) -> tuple[Rows | None, dict[str, PackedRows]]:
-    """Returns the rows to train on, if the flags name any, and those of each source to evaluate on."""
-    output = output_dir.resolve()
+    """Returns the rows to train on, if the flags name any, and the rows of each source to evaluate on, by its name."""
     for source in (*args.sources, *args.eval_sources):
         check_path(source.path)
-        folder = Path(source.path).resolve()
-        is_inside = output.is_relative_to(folder) and not any(map(is_hidden, output.relative_to(folder).parts))
-        if args.output_dir and is_inside:
-            raise ValueError(
-                f"--output-dir lies in {source.path}, so its files would be read as data. Choose one outside."
-            )
+        if args.output_dir:
+            _check_output_is_outside(source.path, output_dir)
+    cache = output_dir / "data"
 
-    def read_each(sources: Sequence[Source], common: Selection) -> dict[str, PackedRows]:
-        parts: dict[str, PackedRows] = {}
-        has_only_files = all(Path(source.path).is_file() for source in sources)
-        for source in sources:
-            # A flag for all sources is meant for the data sets among them.
-            shared = common if has_only_files or not Path(source.path).is_file() else Selection()
-            selection = Selection(source.split or shared.split, source.subset or shared.subset, common.for_evaluation)
-            plain = source.name or source.path
-            names = plain, f"{plain} ({source.subset or source.split or len(parts) + 1})", f"{plain} ({len(parts) + 1})"
-            if (name := next((each for each in names if each not in parts), None)) is None:
-                raise ValueError(f"Two sources are named {plain}. Give each a name of its own.")
-            own_encoder = encoder.with_columns(source.columns) if source.columns else encoder
-            parts[name] = Corpus([source.path], own_encoder, args.max_length, output_dir / "data", selection)
-        return parts
-
-    held_out = Selection(args.eval_split, args.subset if args.eval_data == args.data else None, for_evaluation=True)
-    evaluation, selection = read_each(args.eval_sources, held_out), Selection(args.split, args.subset)
+    eval_subset = args.subset if args.eval_data == args.data else None
+    held_out = Selection(args.eval_split, eval_subset, for_evaluation=True)
+    evaluation = _corpus_for_each(args.eval_sources, held_out, encoder, args.max_length, cache)
     if not args.sources:
         return None, evaluation
+
+    selection = Selection(args.split, args.subset)
     training: Rows
-    if all(source == Source(source.path) for source in args.sources):
-        training = Corpus(args.data, encoder, args.max_length, output_dir / "data", selection)
+    if all(source == Source(source.path) for source in args.sources):  # No source has a setting of its own.
+        training = Corpus(args.data, encoder, args.max_length, cache, selection)
     else:
-        training = Mixture(read_each(args.sources, selection), args.weights)
+        training = Mixture(_corpus_for_each(args.sources, selection, encoder, args.max_length, cache), args.weights)
     for corpus in evaluation.values():
-        if corpus.summary["checksum"] in training.summary["checksum"]:
+        if corpus.summary["checksum"] in training.summary["checksum"]:  # A mixture lists its corpora's checksums.
             corpus.summary["notes"].append("This is the training data, so nothing is held out. See --eval-data.")
     return training, evaluation
+
+
+def _check_output_is_outside(data_path: str, output_dir: Path) -> None:
+    output = output_dir.resolve()
+    data_folder = Path(data_path).resolve()
+    if not output.is_relative_to(data_folder):
+        return
+    if not any(is_hidden(name) for name in output.relative_to(data_folder).parts):
+        raise ValueError(f"--output-dir lies in {data_path}, so its files would be read as data. Choose one outside.")
+
+
+def _corpus_for_each(
+    sources: Sequence[Source], from_flags: Selection, encoder: Encoder, max_length: int, cache: Path
+) -> dict[str, PackedRows]:
+    """Returns a corpus for each source, by name. A source's own split and subset win over those `from_flags`."""
+    corpus_by_name: dict[str, PackedRows] = {}
+    has_data_sets = not all(Path(source.path).is_file() for source in sources)
+    for source in sources:
+        # A flag for all sources is meant for the data sets among them, and not for single files.
+        default = Selection() if has_data_sets and Path(source.path).is_file() else from_flags
+        selection = Selection(
+            split=source.split or default.split,
+            subset=source.subset or default.subset,
+            for_evaluation=from_flags.for_evaluation,
+        )
+        name = _unique_name(source, taken=corpus_by_name)
+        source_encoder = encoder.with_columns(source.columns) if source.columns else encoder
+        corpus_by_name[name] = Corpus([source.path], source_encoder, max_length, cache, selection)
+    return corpus_by_name
+
+
+def _unique_name(source: Source, taken: Collection[str]) -> str:
+    """Returns the source's name or path. If that is taken, its subset, its split or its number is added."""
+    name = source.name or source.path
+    number = len(taken) + 1
+    for candidate in (name, f"{name} ({source.subset or source.split or number})", f"{name} ({number})"):
+        if candidate not in taken:
+            return candidate
+    raise ValueError(f"Two sources are named {name}. Give each a name of its own.")

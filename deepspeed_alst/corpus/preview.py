@@ -1,4 +1,4 @@
-"""What `deepspeed-alst data` prints."""
+"""This module writes what `deepspeed-alst data` prints: some rows with their labels marked, and figures."""
 
 import itertools
 import json
@@ -11,73 +11,100 @@ from deepspeed_alst.batch.documents import IGNORE
 from deepspeed_alst.corpus.mixture import Mixture
 from deepspeed_alst.corpus.packing import PackedRows
 
-_DOCUMENTS_SHOWN, _RUNS_SHOWN, _RUN_ENDS, _BAR = 3, 12, 60, 40
+# A run is a stretch of tokens that are all labelled, or all unlabelled.
+_DOCUMENTS_SHOWN = 3  # of a row
+_RUNS_SHOWN = 12  # of a document
+_TOKENS_SHOWN = 60  # at each end of a long run
+_BAR_WIDTH = 40
 
 
 def preview_all(
     training: Any, evaluation: Mapping[str, PackedRows], tokenizer: Any, max_length: int, rows: int, whole: bool
 ) -> str:
+    """Returns the first `rows` rows and the figures of each training source, then the figures of the evaluation data.
+
+    Unless `whole` is set, long rows and long stretches of text are cut short.
+    """
+    sections = []
     if isinstance(training, Mixture):
-        parts = training.parts.items()
-        texts = [f"{name}:\n\n{preview(part, tokenizer, max_length, rows, whole)}" for name, part in parts]
-        texts.append(training.describe_shares())
+        for name, corpus in training.parts.items():
+            sections.append(f"{name}:\n\n{_preview(corpus, tokenizer, max_length, rows, whole)}")
+        sections.append(training.describe_shares())
     else:
-        texts = [preview(training, tokenizer, max_length, rows, whole)]
+        sections.append(_preview(training, tokenizer, max_length, rows, whole))
     for name, corpus in evaluation.items():
-        texts.append(f"Evaluation data: {name}\n\n{preview(corpus, tokenizer, max_length, 0, False)}")
-    return "\n\n".join(texts)
+        sections.append(f"Evaluation data: {name}\n\n{_preview(corpus, tokenizer, max_length, rows=0, whole=False)}")
+    return "\n\n".join(sections)
 
 
-def preview(corpus: PackedRows, tokenizer: Any, max_length: int, rows: int, whole: bool) -> str:
-    """The first `rows`, then the figures. Unless `whole`, long rows and stretches of text are cut short."""
-    summary, lines = corpus.summary, []
+def _preview(corpus: PackedRows, tokenizer: Any, max_length: int, rows: int, whole: bool) -> str:
+    lines = []
     for row in range(min(rows, len(corpus))):
-        batch = corpus.batch([row])
-        ids, labels, positions = (batch[key][0].numpy() for key in ("input_ids", "labels", "position_ids"))
-        starts = np.flatnonzero(positions == 0)
-        labels[starts] = IGNORE  # Nothing predicts a document's first token.
-        documents = list(zip(np.split(ids, starts[1:]), np.split(labels, starts[1:]), strict=True))
-        shown = documents if whole else documents[:_DOCUMENTS_SHOWN]
-        lines.append(
-            f"Row {row + 1}. Tokens: {len(ids):,}. Documents: {len(documents):,}. ⟦Trained tokens⟧ are marked."
-        )
-        lines += (f"  {number}. {_marked(*each, tokenizer, whole)}" for number, each in enumerate(shown, 1))
-        lines += [f"  … and {len(documents) - len(shown):,} more."] * (len(shown) < len(documents)) + [""]
+        lines += [*_row_lines(corpus, row, tokenizer, whole), ""]
     lines += ["Documents by their tokens:", *_histogram(np.load(corpus.folder / "lengths.npy")), ""]
-    packed = summary["packed_tokens"]
-    lines.append(f"Labelled tokens: {summary['labels']:,} of {packed:,}, or {summary['labels'] / packed:.1%}.")
+    labels = corpus.summary["labels"]
+    packed = corpus.summary["packed_tokens"]
+    lines.append(f"Labelled tokens: {labels:,} of {packed:,}, or {labels / packed:.1%}.")
     lines.append(f"Packing efficiency: {packed / (len(corpus) * max_length):.1%} of rows of {max_length:,} tokens.")
-    return "\n".join([*lines, corpus.describe()])
+    lines.append(corpus.describe())
+    return "\n".join(lines)
 
 
-def _marked(ids: np.ndarray, labels: np.ndarray, tokenizer: Any, whole: bool) -> str:
-    """Where a label is not the token that stands there, the label is shown in the marks and the token after them."""
-    edges = [0, *(np.flatnonzero(np.diff(labels != IGNORE)) + 1), len(ids)]
-    runs = list(itertools.pairwise(edges))
-    parts = []
-    for start, stop in runs if whole else runs[:_RUNS_SHOWN]:
+def _row_lines(corpus: PackedRows, row: int, tokenizer: Any, whole: bool) -> Iterator[str]:
+    batch = corpus.batch([row])
+    ids = batch["input_ids"][0].numpy()
+    labels = batch["labels"][0].numpy()
+    starts = np.flatnonzero(batch["position_ids"][0].numpy() == 0)
+    labels[starts] = IGNORE  # Nothing predicts a document's first token.
+    documents = list(itertools.pairwise([*starts, len(ids)]))
+    shown = documents if whole else documents[:_DOCUMENTS_SHOWN]
+
+    yield f"Row {row + 1}. Tokens: {len(ids):,}. Documents: {len(documents):,}. ⟦Trained tokens⟧ are marked."
+    for number, (start, stop) in enumerate(shown, start=1):
+        yield f"  {number}. {_marked_text(ids[start:stop], labels[start:stop], tokenizer, whole)}"
+    if len(shown) < len(documents):
+        yield f"  … and {len(documents) - len(shown):,} more."
+
+
+def _marked_text(ids: np.ndarray, labels: np.ndarray, tokenizer: Any, whole: bool) -> str:
+    """Returns a document's text, with its labelled runs in ⟦brackets⟧."""
+    changes = np.flatnonzero(np.diff(labels != IGNORE)) + 1
+    runs = list(itertools.pairwise([0, *changes, len(ids)]))
+    shown = runs if whole else runs[:_RUNS_SHOWN]
+    text = ""
+    for start, stop in shown:
         if labels[start] == IGNORE:
-            parts.append(_text(ids[start:stop], tokenizer, whole))
-        else:
-            replaced = ids[stop - 1 : stop] if ids[stop - 1] != labels[stop - 1] else ids[:0]
-            parts.append(f"⟦{_text(labels[start:stop], tokenizer, whole)}⟧{_text(replaced, tokenizer, whole)}")
-    return "".join(parts) + " …" * (len(parts) < len(runs))
+            text += _run_text(ids[start:stop], tokenizer, whole)
+            continue
+        text += f"⟦{_run_text(labels[start:stop], tokenizer, whole)}⟧"
+        # A stop token may be the label where the history has another token. That token is shown after the brackets.
+        if ids[stop - 1] != labels[stop - 1]:
+            text += _printable_text(ids[stop - 1 : stop], tokenizer)
+    if len(shown) < len(runs):
+        text += " …"
+    return text
 
 
-def _text(ids: np.ndarray, tokenizer: Any, whole: bool) -> str:
-    if len(ids) > 3 * _RUN_ENDS and not whole:
-        first, last = (_text(part, tokenizer, True) for part in (ids[:_RUN_ENDS], ids[-_RUN_ENDS:]))
-        return f"{first} … {len(ids) - 2 * _RUN_ENDS:,} tokens … {last}"
+def _run_text(ids: np.ndarray, tokenizer: Any, whole: bool) -> str:
+    if whole or len(ids) <= 3 * _TOKENS_SHOWN:
+        return _printable_text(ids, tokenizer)
+    head = _printable_text(ids[:_TOKENS_SHOWN], tokenizer)
+    tail = _printable_text(ids[-_TOKENS_SHOWN:], tokenizer)
+    return f"{head} … {len(ids) - 2 * _TOKENS_SHOWN:,} tokens … {tail}"
+
+
+def _printable_text(ids: np.ndarray, tokenizer: Any) -> str:
     if tokenizer is None:
-        return "".join(f" {each} " for each in ids).replace("  ", " ")
+        return f" {' '.join(map(str, ids))} "
     text = tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False)
-    # Control characters in data must not reach the terminal.
-    return "".join(each if each.isprintable() else json.dumps(each)[1:-1] for each in text)
+    # Control characters in the data must not reach the terminal, so they are escaped as in JSON.
+    return "".join(character if character.isprintable() else json.dumps(character)[1:-1] for character in text)
 
 
 def _histogram(lengths: np.ndarray) -> Iterator[str]:
-    """In powers of two."""
-    counts = np.bincount(np.ceil(np.log2(np.maximum(lengths, 1))).astype(int))
-    for power in range(int(np.flatnonzero(counts)[0]), len(counts)):
-        bar = "█" * int(np.ceil(_BAR * counts[power] / counts.max()))
+    """Yields the lines of a histogram of the documents' lengths, with a bar for each power of two."""
+    powers = np.ceil(np.log2(np.maximum(lengths, 1))).astype(int)
+    counts = np.bincount(powers)
+    for power in range(int(powers.min()), len(counts)):
+        bar = "█" * int(np.ceil(_BAR_WIDTH * counts[power] / counts.max()))
         yield f"  up to {2**power:>11,} {counts[power]:>11,} {bar}".rstrip()

@@ -1,191 +1,183 @@
-"""What a model would have to generate, after the prompt that its template gives it, to say one message."""
+"""This module finds what a model must generate for one answer, after the prompt that its template gives it."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from deepspeed_alst.corpus.messages import REASONING, Message
-from deepspeed_alst.corpus.template import ANSWER, CALL, OTHER_TEMPLATE, PROBE, RESULT, USER, ChatTemplate
-from deepspeed_alst.corpus.tokens import Reply, Tokens
+from deepspeed_alst.corpus.omissions import omitted_part
+from deepspeed_alst.corpus.passages import Reply, in_pairs
+from deepspeed_alst.corpus.template import PROBE, PROBE_ANSWER, PROBE_QUESTION, TRY_ANOTHER_TEMPLATE, ChatTemplate
+from deepspeed_alst.corpus.tokens import Tokens
+from deepspeed_alst.corpus.turn_ends import TurnEnds
 
-_HOLE = "\udbfe"  # makes a template take another branch, and is removed from its output
-_END_THINK, _HIDDEN_END_THINK = "</think>", f"</th{_HOLE}ink>"
-_OPENS_REASONING = re.compile(r"<think>\s*\Z")
-_CLOSES_A_BLOCK = re.compile(r"(</\w+>|<\w+\|>)\s*\Z")
-_NO_REASONING = (
+# This character makes a template take another branch, and is then removed from the template's output.
+_INVISIBLE = "\udbfe"
+_OPEN_THINK = "<think>"
+_CLOSE_THINK = "</think>"
+_DISGUISED_CLOSE_THINK = f"</th{_INVISIBLE}ink>"
+_ENDS_WITH_OPEN_THINK = re.compile(r"<think>\s*\Z")
+_ENDS_WITH_CLOSING_TAG = re.compile(r"(</\w+>|<\w+\|>)\s*\Z")
+_PROMPT_TAIL = 99  # Think tags are looked for among this many of a prompt's last characters.
+_NO_ROOM_FOR_REASONING = (
     "the chat template leaves no room for this answer's reasoning. Turn it on, as with "
-    f"""--chat-template-kwargs '{{"enable_thinking": true}}', remove it from the row, {OTHER_TEMPLATE}"""
+    f"""--chat-template-kwargs '{{"enable_thinking": true}}', remove it from the row, {TRY_ANOTHER_TEMPLATE}"""
 )
 
 
-class Replies:
+class _RenderedTurn(NamedTuple):
+    """A `_RenderedTurn` is all the `text` after a prompt, with the ranges of the `{% generation %}` blocks in it."""
+
+    text: str
+    generation_ranges: list[tuple[int, int]]
+
+
+class ReplyRenderer:
+    """A `ReplyRenderer` turns an assistant's message into the `Reply` that a model must generate to say it."""
+
     def __init__(self, template: ChatTemplate, tokens: Tokens) -> None:
-        self.template, self._tokens = template, tokens
-        prompt, alone = template.trial([USER], prompt=True), template.trial([USER, ANSWER])
-        before, _, closing = alone.partition(PROBE)
-        self.opens_reasoning = bool(_OPENS_REASONING.search(prompt))
-        # An empty block of reasoning that prompts end with, but finished turns do not show.
-        self._prefill = prompt[len(before) :] if prompt.startswith(before) and _CLOSES_A_BLOCK.search(prompt) else ""
-        # What ends a whole chat and is no part of its last turn: a prompt for one more, or an end-of-text token.
-        ending = closing.removesuffix(self._header(prompt, closing))
-        marks = list(tokens.added.finditer(ending))
-        if len(marks) > 1 and not self._following([USER, ANSWER], USER).startswith(ending.rstrip()):
-            ending = ending[: marks[-1].start()]
-        self._overhang = closing[len(ending) :]
-        two_calls = template.trial([USER, {**CALL, "tool_calls": CALL["tool_calls"] * 2}]).split(PROBE)
-        between = tokens.added.findall("".join(two_calls[1:-1]))
-        self._between_calls = {tokens.added_ids[mark] for mark in between} - tokens.stops
-        # Where no mark ends a turn, the next role's does. By whether the turn calls a tool.
-        self._next_role: dict[bool, int | None] = {}
-        if not ending.strip():
-            for calls, (answer, after) in {False: (ANSWER, USER), True: (CALL, RESULT)}.items():
-                mark = tokens.added.match(self._following([USER, answer], after, whole=calls).lstrip())
-                self._next_role[calls] = tokens.added_ids[mark[0]] if mark else None
+        self.template = template
+        self._turn_ends = TurnEnds(template, tokens)
+        prompt = template.probe([PROBE_QUESTION], as_prompt=True)
+        self._prompt_opens_reasoning = bool(_ENDS_WITH_OPEN_THINK.search(prompt))
 
-    def as_parsed(self, message: Message) -> Message:
-        """With reasoning in think tags moved to its field, as a server's parser would hand it back."""
-        if self.template.knows_think_tags and self.template.reads_reasoning and REASONING not in message:
-            reasoning, content = self._split(message.get("content", ""))
-            if reasoning is not None:
-                return {**message, "content": content, **({REASONING: reasoning} if reasoning else {})}
-        return message
+        # Some templates end their prompts with an empty block of reasoning that finished turns do not show.
+        before_answer = template.probe([PROBE_QUESTION, PROBE_ANSWER]).partition(PROBE)[0]
+        self._empty_reasoning = ""
+        if prompt.startswith(before_answer) and _ENDS_WITH_CLOSING_TAG.search(prompt):
+            self._empty_reasoning = prompt[len(before_answer) :]
 
-    def reply(self, history: Sequence[Message], message: Message, tools: Any, prompt: str) -> Reply:
-        """`prompt` is `history` rendered for generation. Raises `ValueError` unless the reply has all of `message`."""
-        if "tool_calls" in message and not self.template.has_tool_calls:
-            raise ValueError(f"the chat template has no tool calls. Write them as content, {OTHER_TEMPLATE}")
-        inline = self._split(message.get("content", ""))[0] if self.template.knows_think_tags else None
-        reasoning = message.get(REASONING, "").strip() or inline
-        if reasoning and prompt[-99:].rstrip().endswith(_END_THINK):
-            raise ValueError(_NO_REASONING)
-        lost = None
-        for form in self._forms(message, prompt[-99:]):
-            if found := self._generated(history, form, tools, prompt, may_prefill=not reasoning):
-                reply = self._ended(*found, "tool_calls" in message)
-                if (lost := _lost(message, reply)) is None:
-                    return reply
-        if lost == "reasoning" or (reasoning and not lost):
-            raise ValueError(_NO_REASONING)
-        if lost:
-            raise ValueError(f"the chat template leaves out this answer's {lost}. Change the row, {OTHER_TEMPLATE}")
-        raise ValueError(
-            "the chat template writes this answer after another prompt than it gives for generating it. "
-            f"Give the row as input_ids and labels, {OTHER_TEMPLATE}"
-        )
+    def with_parsed_reasoning(self, answer: Message) -> Message:
+        """Returns the answer with reasoning in think tags moved to its own field, as a server would hand it back."""
+        if REASONING in answer or not (self.template.knows_think_tags and self.template.shows_reasoning):
+            return answer
+        reasoning, content = self._split_reasoning(answer.get("content", ""))
+        if reasoning is None:
+            return answer
+        parsed = {**answer, "content": content}
+        if reasoning:
+            parsed[REASONING] = reasoning
+        return parsed
 
-    def _header(self, prompt: str, closing: str) -> str:
-        """The generation prompt, for templates that add it unasked."""
-        if self.template.trial([USER]) != prompt:
-            return ""
-        tail = prompt.rpartition(USER["content"])[2]
-        mark = self._tokens.added.search(tail)
-        return tail[mark.end() :] if mark and closing.endswith(tail[mark.end() :]) else ""
+    def reply(self, history: Sequence[Message], answer: Message, tools: Any, prompt: str) -> Reply:
+        """Returns the reply that says `answer` after `prompt`, which is `history` rendered for generation.
 
-    def _following(self, chat: list[Message], message: Message, whole: bool = False) -> str:
-        """What comes after the last answer's text once `message` is added, or after its `whole` turn."""
-        end = self.template.trial(chat).rpartition(PROBE)[2] if whole else ""
-        return self.template.trial([*chat, message], prompt=True).rpartition(PROBE)[2].removeprefix(end)
+        Raises `ValueError` if the template gives no reply that holds all of the answer.
+        """
+        calls_tools = "tool_calls" in answer
+        if calls_tools and not self.template.shows_tool_calls:
+            raise ValueError(f"the chat template has no tool calls. Write them as content, {TRY_ANOTHER_TEMPLATE}")
+        has_reasoning = self._has_reasoning(answer)
+        prompt_tail = prompt[-_PROMPT_TAIL:]
+        if has_reasoning and prompt_tail.rstrip().endswith(_CLOSE_THINK):
+            raise ValueError(_NO_ROOM_FOR_REASONING)
 
-    def _split(self, content: str) -> tuple[str | None, str]:
-        """Leading reasoning in think tags, and the rest. Where the prompt opens the tag, an answer only closes it."""
-        head, found, rest = content.partition(_END_THINK)
-        if found and (head.lstrip().startswith("<think>") or (self.opens_reasoning and "<think>" not in head)):
-            return head.lstrip().removeprefix("<think>").strip(), rest.lstrip()
+        omitted = None
+        for spelling in self._spellings(answer, prompt_tail):
+            turn = self._render_turn(history, spelling, tools, prompt, has_reasoning)
+            if turn is None:
+                continue
+            reply = self._as_reply(turn, calls_tools)
+            omitted = omitted_part(answer, reply.labelled_text)
+            if omitted is None:
+                return reply
+        raise ValueError(_refusal(omitted, has_reasoning))
+
+    def _has_reasoning(self, answer: Message) -> bool:
+        if answer.get(REASONING, "").strip():
+            return True
+        return self.template.knows_think_tags and bool(self._split_reasoning(answer.get("content", ""))[0])
+
+    def _split_reasoning(self, content: str) -> tuple[str | None, str]:
+        """Returns the reasoning in leading think tags, or `None` without such tags, and the rest of the content."""
+        head, closing_tag, rest = content.partition(_CLOSE_THINK)
+        if not closing_tag:
+            return None, content
+        head = head.lstrip()
+        # Where the prompt opens the tag, an answer only closes it.
+        if head.startswith(_OPEN_THINK) or (self._prompt_opens_reasoning and _OPEN_THINK not in head):
+            return head.removeprefix(_OPEN_THINK).strip(), rest.lstrip()
         return None, content
 
-    def _forms(self, message: Message, prompt_end: str) -> Iterator[Message]:
-        """Spellings of one message. Templates are made for prompts, so many cut a finished turn's reasoning."""
-        yield message
-        content, opened = message.get("content", ""), _OPENS_REASONING.search(prompt_end)
-        if _END_THINK in content:
-            message = {**message, "content": content.replace(_END_THINK, _HIDDEN_END_THINK)}
-            yield message
-        if self.template.reads_reasoning:
-            if REASONING not in message:
-                yield {**message, REASONING: _HOLE}
-        elif self.template.knows_think_tags and (opened or REASONING in message):
-            inline, content = self._split(content)
-            reasoning, opener = message.get(REASONING, inline or "").strip(), opened[0] if opened else "<think>\n"
-            text = f"{opener}{reasoning}\n{_END_THINK}\n\n{content}".replace(_END_THINK, _HIDDEN_END_THINK)
-            yield {**message, "content": text}
+    def _spellings(self, answer: Message, prompt_tail: str) -> Iterator[Message]:
+        """Yields ways to give one answer to the template, the plainest first.
 
-    def _generated(
-        self, history: Sequence[Message], message: Message, tools: Any, prompt: str, may_prefill: bool
-    ) -> tuple[str, list[tuple[int, int]] | None] | None:
-        """The text after the prompt, with its ranges inside `{% generation %}`. None if the turn starts otherwise."""
-        marks: list[tuple[int, int]] = []
-        text, start = self.template.render([*history, message], tools, marks=marks), 0
-        if not text.startswith(prompt):
-            # Adding the answer may have changed earlier turns, so compare only what follows the last of them.
-            history, marks = [*history[:-1], {**history[-1], "content": PROBE}], []
-            _, found, header = self.template.render(history, tools, prompt=True).rpartition(PROBE)
-            text = self.template.render([*history, message], tools, marks=marks)
-            if not (found and PROBE in text and prompt.endswith(header)):
-                return None
-            prompt, start = header, text.rindex(PROBE) + len(PROBE)
-            if may_prefill and not text.startswith(prompt, start):
-                prompt = prompt.removesuffix(self._prefill)
-            if not text.startswith(prompt, start):
-                return None
-        start += len(prompt)
-        return text[start:], [
-            (a - start, b - start) for a, b in marks if b > start
-        ] if self.template.has_marks else None
+        Templates are made for prompts, so many cut the reasoning out of a finished turn. The later spellings keep a
+        template from doing so.
+        """
+        yield answer
 
-    def _ended(self, text: str, marks: list[tuple[int, int]] | None, calls_tools: bool) -> Reply:
-        """Cut at the stop token: of the marks that end the turn, the first that stops generation, or else the last."""
-        tokens, text = self._tokens, text.removesuffix(self._overhang)
-        stop = self._next_role.get(calls_tools)
-        if stop is None:
-            end = edge = len(text.rstrip())
-            for mark in reversed(list(tokens.added.finditer(text, max(end - 200, 0)))):
-                if self._next_role or text[mark.end() : edge].strip():
-                    break
-                edge = mark.start()
-                if stop is None or tokens.added_ids[mark[0]] in tokens.stops:
-                    stop, end = tokens.added_ids[mark[0]], edge
-            text, stop = text[:end], tokens.eos if stop is None else stop
-        if stop is None:
-            raise ValueError(f"neither the chat template nor the tokenizer has an end token. Add one, {OTHER_TEMPLATE}")
-        if calls_tools and stop in self._between_calls:
-            raise ValueError(f"the chat template never ends a turn with this tool call. Repair it, {OTHER_TEMPLATE}")
-        edges = [0, *(max(edge, 0) for mark in marks for edge in mark), len(text)] if marks is not None else []
-        gaps = [(a, min(b, len(text))) for a, b in zip(edges[::2], edges[1::2], strict=True) if text[a:b].strip()]
-        unmarked = [(a - text.count(_HOLE, 0, a), b - text.count(_HOLE, 0, b)) for a, b in gaps]
-        return Reply(text.replace(_HOLE, ""), stop, unmarked)
+        content = answer.get("content", "")
+        if _CLOSE_THINK in content:  # The template cannot cut at a tag that it does not find.
+            answer = {**answer, "content": content.replace(_CLOSE_THINK, _DISGUISED_CLOSE_THINK)}
+            yield answer
+
+        opened_in_prompt = _ENDS_WITH_OPEN_THINK.search(prompt_tail)
+        if self.template.shows_reasoning:
+            if REASONING not in answer:  # Some templates write the think tags only around some reasoning.
+                yield {**answer, REASONING: _INVISIBLE}
+        elif self.template.knows_think_tags and (opened_in_prompt or REASONING in answer):
+            # The template has no field for reasoning, so the whole block goes into the content.
+            inline_reasoning, content = self._split_reasoning(content)
+            reasoning = answer.get(REASONING, inline_reasoning or "").strip()
+            opening = opened_in_prompt[0] if opened_in_prompt else f"{_OPEN_THINK}\n"
+            content = f"{opening}{reasoning}\n{_CLOSE_THINK}\n\n{content}"
+            yield {**answer, "content": content.replace(_CLOSE_THINK, _DISGUISED_CLOSE_THINK)}
+
+    def _render_turn(
+        self, history: Sequence[Message], answer: Message, tools: Any, prompt: str, has_reasoning: bool
+    ) -> _RenderedTurn | None:
+        """Returns what the template writes for `answer` after `prompt`, or `None` if the turn starts in another way."""
+        text, ranges = self.template.render_with_ranges([*history, answer], tools)
+        if text.startswith(prompt):
+            return _turn_from(len(prompt), text, ranges)
+
+        # Adding the answer may have changed earlier turns. So a probe takes the place of the last message, and only the
+        # header that follows it is compared.
+        history = [*history[:-1], {**history[-1], "content": PROBE}]
+        _, probe, header = self.template.render(history, tools, as_prompt=True).rpartition(PROBE)
+        text, ranges = self.template.render_with_ranges([*history, answer], tools)
+        if not probe or PROBE not in text or not prompt.endswith(header):
+            return None
+        header_start = text.rindex(PROBE) + len(PROBE)
+        if not has_reasoning and not text.startswith(header, header_start):
+            header = header.removesuffix(self._empty_reasoning)
+        if not text.startswith(header, header_start):
+            return None
+        return _turn_from(header_start + len(header), text, ranges)
+
+    def _as_reply(self, turn: _RenderedTurn, calls_tools: bool) -> Reply:
+        text, stop = self._turn_ends.cut_at_stop(turn.text, calls_tools)
+        unlabelled = []
+        if self.template.has_generation_blocks:
+            for start, end in _gaps_between(turn.generation_ranges, text):
+                unlabelled.append((_visible_offset(text, start), _visible_offset(text, end)))
+        return Reply(text.replace(_INVISIBLE, ""), stop, unlabelled)
 
 
-def _lost(message: Message, reply: Reply) -> str | None:
-    """The part of the message that the reply lacks, if any."""
-    text = "".join(reply.text[a:b] for a, b in zip(reply.edges[::2], reply.edges[1::2], strict=True))
-    if not _holds(text, message.get(REASONING, "")):
-        return "reasoning"
-    if not _holds(text, message.get("content", "").lstrip().removeprefix("<think>")):
-        return "text"
-    functions = [call["function"] for call in message.get("tool_calls", ())]
-    if any(text.count(name) < count for name, count in Counter(each["name"] for each in functions).items()):
-        return "tool calls"
-    if not all(_holds(text, value, re.ASCII) for each in functions for value in _strings(each["arguments"])):
-        return "tool arguments"
-    return None
+def _turn_from(offset: int, text: str, ranges: list[tuple[int, int]]) -> _RenderedTurn:
+    """Returns the text from `offset` on, with the ranges that reach into it, counted from there."""
+    shifted = [(max(start - offset, 0), end - offset) for start, end in ranges if end > offset]
+    return _RenderedTurn(text[offset:], shifted)
 
 
-def _holds(text: str, part: str, flags: int = 0) -> bool:
-    """Templates may trim and escape, so it is enough that the words are there in order."""
-    if part.strip() in text:
-        return True
-    at = 0
-    for word in re.finditer(r"\w+", part, flags):
-        if (at := text.find(word[0], at)) < 0:
-            return False
-        at += len(word[0])
-    return bool(at or flags)
+def _gaps_between(ranges: list[tuple[int, int]], text: str) -> list[tuple[int, int]]:
+    """Returns the ranges of `text` that lie outside `ranges` and hold more than white space."""
+    edges = [0, *(edge for start_and_end in ranges for edge in start_and_end), len(text)]
+    return [(start, min(end, len(text))) for start, end in in_pairs(edges) if text[start:end].strip()]
 
 
-def _strings(value: Any) -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for item in (*value, *value.values()) if isinstance(value, dict) else value:
-            yield from _strings(item)
-    elif isinstance(value, str):
-        yield value
+def _visible_offset(text: str, offset: int) -> int:
+    return offset - text.count(_INVISIBLE, 0, offset)
+
+
+def _refusal(omitted: str | None, has_reasoning: bool) -> str:
+    """Says why no spelling worked. `omitted` is the part that the last reply lacked, or `None` if none rendered."""
+    if omitted == "reasoning" or (omitted is None and has_reasoning):
+        return _NO_ROOM_FOR_REASONING
+    if omitted:
+        return f"the chat template leaves out this answer's {omitted}. Change the row, {TRY_ANOTHER_TEMPLATE}"
+    return (
+        "the chat template writes this answer after another prompt than it gives for generating it. "
+        f"Give the row as input_ids and labels, {TRY_ANOTHER_TEMPLATE}"
+    )

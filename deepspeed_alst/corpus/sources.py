@@ -1,33 +1,25 @@
-"""From the names that a user gives to the files and data sets that are read."""
+"""This module resolves the names that a user gives to the files and data sets that are read."""
 
 import re
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from huggingface_hub import metadata_load
+from deepspeed_alst.corpus.files import read_records
+from deepspeed_alst.corpus.folders import DataFolder, holds_rows, read_card, split_named_in
+from deepspeed_alst.corpus.records import ROW_TYPES, Record, file_type
+from deepspeed_alst.corpus.tables import dataset_records, import_datasets
 
-from deepspeed_alst.corpus.files import ROW_FILES, Record, dataset_records, file_type, read_records
-from deepspeed_alst.corpus.tables import import_datasets
-
-# The words by which the hub tells a file's split.
-_SPLIT_WORDS = {
-    "train": "train|training",
-    "validation": "validation|valid|dev|val",
-    "test": "test|testing|eval|evaluation",
-}
-_HAVE_SPLITS = (*ROW_FILES, ".txt", ".text", ".raw", ".tokens")
-_PICTURES: tuple[str, ...] = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
-_PICTURES += (".mp4", ".mkv", ".webm", ".mov", ".avi", ".m4v", ".mpg", ".mpeg")
-_METADATA = re.compile(r"(readme|licen[cs]e|citation|notice)(\.(md|txt|cff|bib|rst))?|dataset_infos?\.json", re.I)
-_CARD_KEYS = {"configs", "dataset_info", "task_categories", "size_categories", "pretty_name", "license", "language"}
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
 @dataclass(frozen=True)
 class Selection:
-    """Which part of a data set to read. By default that is its training split, or for evaluation a held-out one."""
+    """A `Selection` says which part of a data set to read.
+
+    The default is the training split or, `for_evaluation`, a held-out one.
+    """
 
     split: str | None = None
     subset: str | None = None
@@ -35,177 +27,173 @@ class Selection:
 
     @property
     def flag(self) -> str:
+        """Returns the flag that sets `split`, for messages."""
         return "--eval-split" if self.for_evaluation else "--split"
 
 
-class Sources:
-    """`stamps` changes when the data does. `notes` say what is left out."""
+class _LoadedDataset(NamedTuple):
+    name: str
+    dataset: Any  # a `datasets.Dataset`
+
+
+class SelectedData:
+    """`SelectedData` finds the files and data sets that a `Selection` picks from some paths or names on the hub.
+
+    Attributes:
+        inputs: The files and data sets, in the order in which they are read.
+        stamps: Values that change when the data does. They are part of the cache's key.
+        notes: Sentences that tell the user what is left out. They are part of the cache's key too.
+    """
 
     def __init__(self, names: Sequence[str], selection: Selection) -> None:
-        self.selection = selection
-        self.parts: list[Path | tuple[str, Any]] = []  # files, and named `datasets` objects
+        self.inputs: list[Path | _LoadedDataset] = []
         self.stamps: list[Any] = []
         self.notes: list[str] = []
+        self._selection = selection
         self._folders = [Path(name) for name in names if Path(name).is_dir()]
         for name in names:
-            path = Path(name)
-            if not path.exists():
-                self._add_from_hub(name)
-            elif path.is_dir():
-                self._add_folder(path)
-            elif not path.is_file():
-                raise ValueError(f"{path} is a pipe or a device, which cannot be read twice. Save the data in a file.")
-            else:
-                self._add_files([path])
-                if not selection.for_evaluation and _split_of(Path(path.name)) in ("validation", "test"):
-                    self.notes.append(f"{path} is trained on, though its name is that of a held-out split.")
-        if not self.parts:
+            self._add(name)
+        if not self.inputs:
             raise ValueError(f"There are no data files in {', '.join(names)}.")
         if (selection.split or selection.subset) and all(Path(name).is_file() for name in names):
             raise ValueError(f"{selection.flag} and --subset choose among a data set's files. Name its folder instead.")
 
     def records(self) -> Iterator[Record]:
-        for part in self.parts:
-            if isinstance(part, Path):
-                yield from (each._replace(folder=part.parent) for each in read_records(part))
+        """Yields the records of all inputs, each with the folder at which its relative paths start."""
+        for file_or_dataset in self.inputs:
+            if isinstance(file_or_dataset, Path):
+                for record in read_records(file_or_dataset):
+                    yield record._replace(folder=file_or_dataset.parent)
             else:
-                folder = next((each for each in self._folders if part[0].startswith(str(each))), Path())
-                yield from (
-                    each._replace(folder=folder) for each in dataset_records(part[0], lambda part=part: part[1])
-                )
+                yield from self._dataset_records(file_or_dataset)
+
+    def _dataset_records(self, loaded: _LoadedDataset) -> Iterator[Record]:
+        # A data set from the hub has no folder, so its paths start at the working directory.
+        folder = next((folder for folder in self._folders if loaded.name.startswith(str(folder))), Path())
+        for record in dataset_records(loaded.name, lambda: loaded.dataset):
+            yield record._replace(folder=folder)
+
+    def _add(self, name: str) -> None:
+        path = Path(name)
+        if not path.exists():
+            self._add_from_hub(name)
+        elif path.is_dir():
+            self._add_folder(path)
+        elif path.is_file():
+            self._add_files([path])
+            if not self._selection.for_evaluation and split_named_in(Path(path.name)) in ("validation", "test"):
+                self.notes.append(f"{path} is trained on, though its name is that of a held-out split.")
+        else:
+            raise ValueError(f"{path} is a pipe or a device, which cannot be read twice. Save the data in a file.")
 
     def _add_files(self, files: Sequence[Path]) -> None:
-        self.parts += files
-        self.stamps += map(stamp, files)
+        self.inputs += files
+        self.stamps += map(file_stamp, files)
 
-    def _add_dataset(self, name: str, loaded: Any) -> None:
-        for split, dataset in loaded.items() if isinstance(loaded, dict) else [(None, loaded)]:
-            self.parts.append((f"{name} ({split})" if split else name, dataset))
-            self.stamps += [name, split, *(stamp(Path(file["filename"])) for file in dataset.cache_files)]
+    def _add_dataset(self, name: str, split: str | None, dataset: Any) -> None:
+        self.inputs.append(_LoadedDataset(f"{name} ({split})" if split else name, dataset))
+        self.stamps += [name, split]
+        self.stamps += [file_stamp(Path(file["filename"])) for file in dataset.cache_files]
 
     def _add_from_hub(self, name: str) -> None:
         check_path(name)
         missing = f"The data path {name} does not exist"
         datasets = import_datasets(f"{missing}. If it is a data set on the hub")
+        subset = self._selection.subset
         try:
-            splits = datasets.get_dataset_split_names(name, self.selection.subset)
+            splits = datasets.get_dataset_split_names(name, subset)
         except Exception as error:  # The hub's client has errors of its own.
-            raise ValueError(f"{missing}, and did not load as a data set on the hub: {_in_our_flags(error)}") from None
-        chosen = self._choose(name, splits)
-        self._add_dataset(
-            name, {each: datasets.load_dataset(name, self.selection.subset, split=each) for each in chosen}
-        )
+            raise ValueError(f"{missing}, and did not load as a data set on the hub: {_reworded(error)}") from None
+        for split in self._choose_splits(name, splits):
+            self._add_dataset(name, split, datasets.load_dataset(name, subset, split=split))
 
     def _add_folder(self, folder: Path) -> None:
-        name, card = str(folder), _card(folder)
-        if (folder / "dataset_dict.json").exists():
+        name = str(folder)
+        card = read_card(folder)
+        if (folder / "dataset_dict.json").exists():  # `DatasetDict.save_to_disk` wrote this folder.
             splits = import_datasets(name).load_from_disk(name)
-            self._add_dataset(name, {each: splits[each] for each in self._choose(name, splits)})
-        elif (folder / "state.json").exists() and (folder / "dataset_info.json").exists():
-            self._add_dataset(name, import_datasets(name).load_from_disk(name))
+            for split in self._choose_splits(name, splits):
+                self._add_dataset(name, split, splits[split])
+        elif (folder / "state.json").exists() and (
+            folder / "dataset_info.json"
+        ).exists():  # `Dataset.save_to_disk` did.
+            self._add_dataset(name, None, import_datasets(name).load_from_disk(name))
         elif "configs" in card:
-            try:
-                files = import_datasets(name).load_dataset_builder(name, self.selection.subset).config.data_files
-            except (ValueError, OSError) as error:
-                raise ValueError(f"{folder / 'README.md'}: {_in_our_flags(error)}") from None
-            self._add_files([Path(file) for each in self._choose(name, files) for file in files[each]])
-        elif self.selection.subset:
+            self._add_files_listed_in_card(folder)
+        elif self._selection.subset:
             raise ValueError(f"--subset needs a data set whose card lists `configs`, and {folder} has none.")
         else:
-            self._add_by_name(folder, bool(_CARD_KEYS & card.keys()))
+            self._add_files_by_name(folder, card)
 
-    def _add_by_name(self, folder: Path, has_card: bool) -> None:
-        """In a folder of prose or code, a README and a test are text like any other."""
-        everything = list(_walk(folder))
-        has_rows = any(file_type(file) in ROW_FILES for file in everything)
-        everything = [file for file in everything if not (has_rows and file_type(file) in _PICTURES)]  # Rows name them.
-        files = [file for file in everything if not ((has_card or has_rows) and _METADATA.fullmatch(file.name))]
-        if has_rows and (has_card or (folder / f"{folder.resolve().name}.py").exists()):  # The second is a loader.
-            files = [file for file in files if file_type(file) in ROW_FILES]
-        if left_out := sorted(set(everything) - set(files)):
-            self.notes.append(f"{folder}: left out as no data: {_listed(left_out, folder)}. Name a file to read it.")
-        named = {file: _split_of(file.relative_to(folder)) for file in files if file_type(file) in _HAVE_SPLITS}
-        splits = defaultdict(set)
-        for file in files:
-            believed = file_type(file) in ROW_FILES or "train" in named.values()
-            splits[(named.get(file) if believed else None) or "train"].add(file)
-        chosen = sorted(file for each in self._choose(str(folder), splits) for file in splits[each]) if files else []
-        if has_rows and (texts := [file for file in chosen if file_type(file) not in ROW_FILES]):
-            self.notes.append(f"{folder}: read as plain text, beside the rows: {_listed(texts, folder)}.")
-        self._add_files(chosen)
+    def _add_files_listed_in_card(self, folder: Path) -> None:
+        name = str(folder)
+        try:
+            builder = import_datasets(name).load_dataset_builder(name, self._selection.subset)
+        except (ValueError, OSError) as error:
+            raise ValueError(f"{folder / 'README.md'}: {_reworded(error)}") from None
+        files_by_split = builder.config.data_files
+        for split in self._choose_splits(name, files_by_split):
+            self._add_files([Path(file) for file in files_by_split[split]])
 
-    def _choose(self, name: str, splits: Collection[str]) -> list[str]:
-        wanted, flag, for_evaluation = self.selection.split, self.selection.flag, self.selection.for_evaluation
-        defaults = ["validation", "test"] if for_evaluation else ["train"]
-        if wanted == "all":
+    def _add_files_by_name(self, path: Path, card: dict[str, Any]) -> None:
+        folder = DataFolder(path, card)
+        if folder.left_out:
+            names = folder.list_names(folder.left_out)
+            self.notes.append(f"{path}: left out as no data: {names}. Name a file to read it.")
+        if not folder.data_files:
+            return
+        files_by_split = folder.files_by_split()
+        splits = self._choose_splits(str(path), files_by_split)
+        files = sorted(file for split in splits for file in files_by_split[split])
+        text_files = [file for file in files if not holds_rows(file)]
+        if folder.has_rows and text_files:
+            self.notes.append(f"{path}: read as plain text, beside the rows: {folder.list_names(text_files)}.")
+        self._add_files(files)
+
+    def _choose_splits(self, name: str, splits: Collection[str]) -> list[str]:
+        """Returns which of a data set's `splits` to read, and notes those that are left out."""
+        selection = self._selection
+        if selection.split == "all":
             return list(splits)
-        candidates = [wanted] if wanted else defaults + list(splits) * (len(splits) == 1)
-        chosen = next((each for each in candidates if each in splits), None)
+        if selection.split:
+            candidates = [selection.split]
+        else:
+            candidates = ["validation", "test"] if selection.for_evaluation else ["train"]
+            if len(splits) == 1:  # The only split is read, whatever its name.
+                candidates += splits
+        chosen = next((split for split in candidates if split in splits), None)
         if chosen is None:
-            raise ValueError(f"{name} has no split {wanted or defaults[0]}. Give {flag} one of {', '.join(splits)}.")
-        if others := [each for each in splits if each != chosen]:
-            self.notes.append(f"{name}: read the split {chosen}, and left out {', '.join(others)}. See {flag}.")
-        elif not (wanted or for_evaluation or chosen == "train"):
+            raise ValueError(f"{name} has no split {candidates[0]}. Give {selection.flag} one of {', '.join(splits)}.")
+
+        if others := [split for split in splits if split != chosen]:
+            self.notes.append(
+                f"{name}: read the split {chosen}, and left out {', '.join(others)}. See {selection.flag}."
+            )
+        elif chosen != "train" and not selection.split and not selection.for_evaluation:
             self.notes.append(f"{name}: its only split, {chosen}, is trained on.")
         return [chosen]
 
 
 def check_path(name: str) -> None:
-    """Raises if nothing has this path, and it cannot be the name of a data set on the hub."""
+    """Raises `ValueError` if nothing has this path, and it cannot be the name of a data set on the hub."""
     path = Path(name)
-    beside_a_folder = "/" in name and path.parent.is_dir()
-    is_hub_name = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) and file_type(path) not in (*ROW_FILES, ".txt")
-    if not path.exists() and (beside_a_folder or not is_hub_name):
+    if path.exists():
+        return
+    is_in_local_folder = "/" in name and path.parent.is_dir()
+    is_data_file = file_type(path) in (*ROW_TYPES, ".txt")
+    if is_in_local_folder or is_data_file or not _HUB_NAME.fullmatch(name):
         raise ValueError(f"The data path {name} does not exist.")
 
 
-def visible_files(folder: Path) -> list[Path]:
-    """As runs of version 1 list a folder: like `_walk`, but blind to linked folders and broken links."""
-    files = (file for file in sorted(folder.rglob("*")) if file.is_file())
-    return [f for f in files if not any(part.startswith((".", "__pycache__")) for part in f.relative_to(folder).parts)]
+def file_stamp(file: Path) -> tuple[str, int, int]:
+    """Returns the file's real path, size and time of change, which stand for its content in a cache's key."""
+    status = file.stat()
+    return str(file.resolve()), status.st_size, status.st_mtime_ns
 
 
-def is_hidden(name: str) -> bool:
-    return name.startswith((".", "__pycache__"))
-
-
-def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Files at any depth, without hidden ones and Python's caches. Links are followed, but not in a circle."""
-    above = (*above, folder.resolve())
-    for path in sorted(path for path in folder.iterdir() if not is_hidden(path.name)):
-        if not path.exists():
-            raise ValueError(f"{path} is a broken link. Restore its file, or remove it.")
-        if path.is_file():
-            yield path
-        elif path.is_dir() and path.resolve() not in above:
-            yield from _walk(path, above)
-
-
-def _listed(files: Sequence[Path], folder: Path) -> str:
-    more = f" and {len(files) - 5:,} more" if len(files) > 5 else ""
-    return ", ".join(str(file.relative_to(folder)) for file in files[:5]) + more
-
-
-def stamp(file: Path) -> tuple[str, int, int]:
-    return str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns
-
-
-def _split_of(path: Path) -> str | None:
-    """The outermost part of the path that names a split decides, and in it a held-out split comes first."""
-    for part in path.parts:
-        for split, words in reversed(_SPLIT_WORDS.items()):
-            if re.search(rf"(?<![a-z])({words})(?![a-z])", part, re.I):
-                return split
-    return None
-
-
-def _card(folder: Path) -> dict[str, Any]:
-    try:
-        return metadata_load(folder / "README.md") or {}
-    except Exception:  # There is no README, or it has no YAML header.
-        return {}
-
-
-def _in_our_flags(error: Exception) -> str:
-    text = str(error).partition("\nExample of usage")[0]
-    return f"{text}. Pass one as --subset." if "available configs" in text else text
+def _reworded(error: Exception) -> str:
+    """Returns the message of an error from `datasets`, with our flag in place of its example in Python."""
+    message = str(error).partition("\nExample of usage")[0]
+    if "available configs" in message:
+        message += ". Pass one as --subset."
+    return message

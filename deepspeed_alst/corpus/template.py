@@ -1,126 +1,187 @@
-"""A chat template, and what trial chats show of its habits."""
+"""This module renders chats with a chat template.
+
+Templates differ in how they want a message spelled and in what they leave out, and none of them says so. A
+`ChatTemplate` finds out by rendering small *probe* chats, in which the word `PROBE` shows where a text ends up.
+"""
 
 import functools
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import date
 from typing import Any
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from deepspeed_alst.corpus.messages import MARKS, REASONING, Message
+from deepspeed_alst.corpus.messages import MEDIA_MARKERS, REASONING, Message
 from deepspeed_alst.corpus.tokens import BREAK
 
+TRY_ANOTHER_TEMPLATE = "or give another template with --chat-template"
+
 PROBE = "Zq7probe"
-USER: Message = {"role": "user", "content": "Hello"}
-ANSWER: Message = {"role": "assistant", "content": PROBE}
-_FUNCTION = {"name": "look_up", "arguments": {"key": PROBE}}
-_SCHEMA = {"name": PROBE, "description": "Looks up", "parameters": {"type": "object", "properties": {}, "required": []}}
-CALL: Message = {"role": "assistant", "tool_calls": [{"id": "call00001", "type": "function", "function": _FUNCTION}]}
-RESULT: Message = {"role": "tool", "name": "look_up", "tool_call_id": "call00001", "content": "Found"}
-OTHER_TEMPLATE = "or give another template with --chat-template"
-_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_PARTS = {mark: {"type": modality} for modality, mark in MARKS.items()}
-_MARK = re.compile(f"({'|'.join(_PARTS)})")
-_ESCAPED_BREAK = ascii(BREAK)[1:-1]
+_OTHER_PROBE = "Zq7shown"
+_PROBE_FUNCTION = {"name": "look_up", "arguments": {"key": PROBE}}
+_PROBE_TOOL = {
+    "type": "function",
+    "function": {
+        "name": PROBE,
+        "description": "Looks up",
+        "parameters": {"type": "object", "properties": {}, "required": []},
+    },
+}
+PROBE_QUESTION: Message = {"role": "user", "content": "Hello"}
+PROBE_ANSWER: Message = {"role": "assistant", "content": PROBE}
+PROBE_CALL: Message = {
+    "role": "assistant",
+    "tool_calls": [{"id": "call00001", "type": "function", "function": _PROBE_FUNCTION}],
+}
+PROBE_RESULT: Message = {"role": "tool", "name": "look_up", "tool_call_id": "call00001", "content": "Found"}
+
+_STRFTIME_NOW = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")
+_GENERATION_BLOCK = re.compile(r"\{%-?\s*generation\s*-?%\}")
+_MEDIA_PARTS = {marker: {"type": modality} for modality, marker in MEDIA_MARKERS.items()}
+_MEDIA_MARKER = re.compile(f"({'|'.join(MEDIA_MARKERS.values())})")
+_ESCAPED_BREAK = ascii(BREAK).strip("'")
 
 
 class ChatTemplate:
-    """Takes the messages of `read_message`, and spells them as this template reads them."""
+    """A `ChatTemplate` takes the messages of `read_message`, and spells them as its Jinja template reads them.
+
+    Attributes:
+        source: The template's text.
+        has_generation_blocks: Whether it marks what to train on with `{% generation %}`.
+        knows_think_tags: Whether it mentions `<think>` tags.
+        shows_reasoning: Whether it prints the last answer's `reasoning_content`.
+        shows_tool_calls: Whether it prints an answer's tool calls, with their arguments.
+        shows_tools: Whether it prints the list of available tools.
+    """
 
     def __init__(self, source: str, variables: Mapping[str, Any], today: date) -> None:
         # With the day fixed, a run can make the same tokens again.
-        self.source = _TODAY.sub(lambda found: json.dumps(today.strftime(found[2])), source)
-        self.has_marks = bool(re.search(r"\{%-?\s*generation\s*-?%\}", source))
+        self.source = _STRFTIME_NOW.sub(lambda call: json.dumps(today.strftime(call["format"])), source)
+        self.has_generation_blocks = bool(_GENERATION_BLOCK.search(source))
         self.knows_think_tags = "think>" in source
         self._variables = variables
-        self._as_parts = self._arguments_as_text = self._empty_content = False
-        self.shows = functools.cache(self._shows)
+        self.shows_role = functools.cache(self._shows_role)
 
-        self._as_parts = PROBE not in self.trial([USER, ANSWER])
-        if PROBE not in self.trial([USER, ANSWER]):
-            self._as_parts = False
-            self.render([USER, ANSWER])  # An error of the template's own says more.
-            raise ValueError(f"the chat template leaves out answers. Repair it, {OTHER_TEMPLATE}")
-        self.reads_reasoning = PROBE in self.trial([USER, {**ANSWER, "content": "Hi", REASONING: PROBE}])
-        self.has_tool_calls = self._settle_tool_calls()
-        self.lists_tools = PROBE in self.trial([USER], prompt=True, tools=[{"type": "function", "function": _SCHEMA}])
+        # These three say how messages are spelled. The probes below set them.
+        self._content_as_parts = False
+        self._arguments_as_text = False
+        self._calls_need_content = False
+        self._choose_content_spelling()
 
-    def _spelled(self, message: Message) -> Message:
-        message = dict(message)
-        if REASONING in message:
-            message["reasoning"] = message[REASONING]
-        if "tool_calls" not in message or self._empty_content:
-            message.setdefault("content", "")
-        if _MARK.search(message.get("content", "")):
-            pieces = filter(None, _MARK.split(message["content"]))
-            message["content"] = [_PARTS.get(each) or {"type": "text", "text": each} for each in pieces]
-        elif self._as_parts and "content" in message:
-            message["content"] = [{"type": "text", "text": message["content"]}]
-        if self._arguments_as_text and "tool_calls" in message:
-            message["tool_calls"] = list(map(_with_text_arguments, message["tool_calls"]))
-        return message
+        reasoned_answer = {**PROBE_ANSWER, "content": "Hi", REASONING: PROBE}
+        self.shows_reasoning = PROBE in self.probe([PROBE_QUESTION, reasoned_answer])
+        self.shows_tool_calls = self._choose_tool_call_spelling()
+        self.shows_tools = PROBE in self.probe([PROBE_QUESTION], as_prompt=True, tools=[_PROBE_TOOL])
 
-    def render(
-        self, messages: Sequence[Message], tools: Any = None, prompt: bool = False, marks: list[Any] | None = None
-    ) -> str:
-        """With `prompt`, as for generating the next answer. The ranges of `{% generation %}` are added to `marks`."""
-        with_marks = marks is not None and self.has_marks
+    def render(self, messages: Sequence[Message], tools: Any = None, as_prompt: bool = False) -> str:
+        """Returns the chat's text. `as_prompt` adds the generation prompt, which asks for the next answer."""
+        return self._render(messages, tools, as_prompt, with_ranges=False)[0]
+
+    def render_with_ranges(self, messages: Sequence[Message], tools: Any) -> tuple[str, list[tuple[int, int]]]:
+        """Returns the chat's text, and the character ranges of its `{% generation %}` blocks, if it has any."""
+        return self._render(messages, tools, as_prompt=False, with_ranges=self.has_generation_blocks)
+
+    def probe(self, messages: Sequence[Message], as_prompt: bool = False, tools: Any = None) -> str:
+        """Renders a chat that the template may refuse, and returns an empty string if it does."""
         try:
-            (text,), ranges = render_jinja_template(
-                [list(map(self._spelled, messages))],
-                tools,
-                chat_template=self.source,
-                add_generation_prompt=prompt,
-                return_assistant_tokens_mask=with_marks,
-                **self._variables,
-            )
-        except Exception as error:  # A template is a program.
-            raise ValueError(
-                f"the chat template failed ({str(error).rstrip('.')}). Change the row, {OTHER_TEMPLATE}"
-            ) from None
-        if marks is not None and with_marks:
-            marks += ranges[0]
-        if _ESCAPED_BREAK in text and _ESCAPED_BREAK not in json.dumps([messages, tools], ensure_ascii=False):
-            return text.replace(_ESCAPED_BREAK, BREAK)  # The template printed a value as ASCII.
-        return text
-
-    def trial(self, messages: Sequence[Message], prompt: bool = False, tools: Any = None) -> str:
-        """Empty if the template fails."""
-        try:
-            return self.render(messages, tools, prompt)
+            return self.render(messages, tools, as_prompt)
         except ValueError:
             return ""
 
-    def _shows(self, role: str, is_first: bool) -> bool:
-        """False if a message of this role is dropped in silence."""
-        message = {**(RESULT if role == "tool" else {}), "role": role, "content": "Zq7shown"}
-        before = [USER, CALL if role == "tool" and self.has_tool_calls else ANSWER] * (not is_first)
-        text = self.trial([*before, message, *[USER] * (role not in ("user", "tool"))], prompt=True)
-        return not text or "Zq7shown" in text
+    def _render(
+        self, messages: Sequence[Message], tools: Any, as_prompt: bool, with_ranges: bool
+    ) -> tuple[str, list[tuple[int, int]]]:
+        try:
+            (text,), ranges = render_jinja_template(
+                [[self._spelled(message) for message in messages]],
+                tools,
+                chat_template=self.source,
+                add_generation_prompt=as_prompt,
+                return_assistant_tokens_mask=with_ranges,
+                **self._variables,
+            )
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise ValueError(
+                f"the chat template failed ({str(error).rstrip('.')}). Change the row, {TRY_ANOTHER_TEMPLATE}"
+            ) from None
+        # A template that prints a value as ASCII escapes a `BREAK` in it. The row itself might spell that escape too.
+        if _ESCAPED_BREAK in text and _ESCAPED_BREAK not in json.dumps([messages, tools], ensure_ascii=False):
+            text = text.replace(_ESCAPED_BREAK, BREAK)
+        return text, ranges[0] if with_ranges else []
 
-    def _settle_tool_calls(self) -> bool:
+    def _spelled(self, message: Message) -> Message:
+        """Returns a copy of the message in the form that this template reads."""
+        message = dict(message)
+        if REASONING in message:  # Templates use either name.
+            message["reasoning"] = message[REASONING]
+        if "tool_calls" not in message or self._calls_need_content:
+            message.setdefault("content", "")
+        if _MEDIA_MARKER.search(message.get("content", "")):
+            message["content"] = _parts_with_media(message["content"])
+        elif self._content_as_parts and "content" in message:
+            message["content"] = [{"type": "text", "text": message["content"]}]
+        if self._arguments_as_text and "tool_calls" in message:
+            message["tool_calls"] = [_with_arguments_as_text(call) for call in message["tool_calls"]]
+        return message
+
+    def _choose_content_spelling(self) -> None:
+        """Gives content as a string if the template prints that, or else as a list of parts."""
+        chat = [PROBE_QUESTION, PROBE_ANSWER]
+        for as_parts in (False, True):
+            self._content_as_parts = as_parts
+            if PROBE in self.probe(chat):
+                return
+        self._content_as_parts = False
+        self.render(chat)  # If the template raises an error of its own, that says more than the one below.
+        raise ValueError(f"the chat template leaves out answers. Repair it, {TRY_ANOTHER_TEMPLATE}")
+
+    def _choose_tool_call_spelling(self) -> bool:
+        """Finds a spelling of tool calls that the template prints as it should, and returns whether there is one."""
         for as_text in (False, True):
-            self._arguments_as_text, self._empty_content = as_text, False
-            without, empty = (self.trial([USER, call]) for call in (CALL, {**CALL, "content": ""}))
+            self._arguments_as_text = as_text
+            self._calls_need_content = False
+            without_content = self.probe([PROBE_QUESTION, PROBE_CALL])
+            with_content = self.probe([PROBE_QUESTION, {**PROBE_CALL, "content": ""}])
             # Without any content, some templates fail, and some leave the turn open.
-            self._empty_content = PROBE in empty and (PROBE not in without or empty.startswith(without))
-            text = empty if self._empty_content else without
-            if PROBE in text and str(_FUNCTION["arguments"]) not in text:  # The second is Python's spelling, not JSON.
+            if PROBE in with_content and (PROBE not in without_content or with_content.startswith(without_content)):
+                self._calls_need_content = True
+            text = with_content if self._calls_need_content else without_content
+            prints_python_dict = str(_PROBE_FUNCTION["arguments"]) in text  # The model must learn JSON.
+            if PROBE in text and not prints_python_dict:
                 return True
         self._arguments_as_text = False
         return False
 
+    def _shows_role(self, role: str, is_first: bool) -> bool:
+        """Returns `False` if the template drops a message of this role in silence, as a chat's first or a later one."""
+        chat = []
+        if not is_first:
+            chat.append(PROBE_QUESTION)
+            chat.append(PROBE_CALL if role == "tool" and self.shows_tool_calls else PROBE_ANSWER)
+        if role == "tool":
+            chat.append({**PROBE_RESULT, "content": _OTHER_PROBE})
+        else:
+            chat.append({"role": role, "content": _OTHER_PROBE})
+        if role not in ("user", "tool"):
+            chat.append(PROBE_QUESTION)
+        text = self.probe(chat, as_prompt=True)
+        # A template that refuses the probe is not silent. It will refuse the real chat with its own message.
+        return not text or _OTHER_PROBE in text
 
-def map_strings(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, dict):
-        return {change(key): map_strings(item, change) for key, item in value.items()}
-    if isinstance(value, list):
-        return [map_strings(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value
+
+def _parts_with_media(content: str) -> list[dict[str, str]]:
+    parts = []
+    for piece in _MEDIA_MARKER.split(content):
+        if piece in _MEDIA_PARTS:
+            parts.append(_MEDIA_PARTS[piece])
+        elif piece:
+            parts.append({"type": "text", "text": piece})
+    return parts
 
 
-def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
+def _with_arguments_as_text(call: dict[str, Any]) -> dict[str, Any]:
     function = call["function"]
-    return {**call, "function": {**function, "arguments": json.dumps(function["arguments"], ensure_ascii=False)}}
+    arguments = json.dumps(function["arguments"], ensure_ascii=False)
+    return {**call, "function": {**function, "arguments": arguments}}

@@ -1,188 +1,236 @@
-"""From text to token ids, in pieces, so that memory does not grow with a text's length."""
+"""This module turns text into token ids, in pieces, so that memory does not grow with a text's length.
+
+Cutting a text must not change its tokens. So a cut is made only where a trial shows that no token lies across it. Many
+tokenizers also add a space at the start of a text, so each later piece is encoded after a short *lead*, whose tokens
+are then removed.
+"""
 
 import copy
 import functools
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from deepspeed_alst.batch.documents import IGNORE
-
-# No row may hold a lone surrogate, so one can serve as a mark. This one cuts a special token's spelling in two.
+# No token reaches across a `BREAK`, and the character itself is dropped. Put inside a special token's spelling, it
+# keeps that spelling plain text. No row may hold a lone surrogate, so no data is mistaken for it.
 BREAK = "\udbfd"
-_PIECE, _GROUP, _LONGEST_PIECE, _LEAD = 1 << 14, 1 << 17, 1 << 18, 48  # characters
-_Piece = tuple[int | None, str, str]  # the cut that it starts at if any, its lead, and its text
-_AROUND, _TRIALS = 100, 100  # characters on each side of a cut that are tried, and cuts of each kind
-# Where most tokenizers start a new token whatever came before, best first: at a word, at a line, at punctuation.
-_LIKELY_CUTS = [re.compile(each) for each in (r"(?<=\w) (?=\w)", r"(?<=\S\n)\w", r"(?<=[^\W_])[^\w\s']")]
+
+# These sizes are in characters.
+_PIECE_SIZE = 1 << 14
+_CUT_SEARCH_SIZE = 1 << 18  # After this many characters without a safe cut, the text is cut anyway.
+_CALL_SIZE = 1 << 17  # The tokenizer gets this much text in one call.
+_LEAD_SIZE = 48
+_TRIAL_SIZE = 100  # A trial tokenizes this much on each side of a cut.
+
+# Most tokenizers start a new token at these places, whatever came before. The best come first.
+_LIKELY_CUTS = (
+    re.compile(r"(?<=\w) (?=\w)"),  # between words
+    re.compile(r"(?<=\S\n)\w"),  # at the start of a line
+    re.compile(r"(?<=[^\W_])[^\w\s']"),  # at punctuation
+)
+_TRIALS_PER_PATTERN = 100
 
 
-@dataclass(frozen=True)
-class Reply:
-    """What a model generates: `text`, then the token `stop`. `unmarked` ranges of the text get no label."""
+class _Piece(NamedTuple):
+    """A `_Piece` is a `text` to encode after its `lead`. `boundary` is its offset, if it starts at a boundary."""
 
     text: str
-    stop: int
-    unmarked: Sequence[tuple[int, int]] = ()
-
-    @property
-    def edges(self) -> list[int]:
-        """Where each labelled range of the text starts and ends."""
-        return [0, *(edge for gap in self.unmarked for edge in gap), len(self.text)]
-
-
-@dataclass
-class Passage:
-    """A rendered chat that ends with a reply's text. `replies` has each one with the place where it starts."""
-
-    text: str = ""
-    replies: list[tuple[int, Reply]] = field(default_factory=list)
+    lead: str
+    boundary: int | None
 
 
 class Tokens:
-    """A transformers tokenizer, with `stops` as the tokens that end generation."""
+    """`Tokens` wraps a transformers tokenizer, to encode texts of any length.
+
+    Attributes:
+        eos: The tokenizer's end token, or `None`.
+        stops: The tokens that end generation.
+        start: The tokens that the tokenizer puts before a text, such as a start token.
+        added_ids: The id of each added token, by its spelling.
+        added_pattern: A pattern that matches the spelling of any added token.
+        special_pattern: A pattern that matches the spelling of any special token.
+    """
 
     def __init__(self, tokenizer: Any, stops: Iterable[int] = ()) -> None:
-        self.tokenizer, self.eos = tokenizer, tokenizer.eos_token_id
+        self.tokenizer = tokenizer
+        self.eos = tokenizer.eos_token_id
         self.stops = {*stops, self.eos} - {None}
-        added = {token.content: (at, token.special) for at, token in tokenizer.added_tokens_decoder.items()}
-        self.added_ids = {text: at for text, (at, _) in added.items() if text.strip()}
-        self.added = _any_of(self.added_ids)
-        self.special = _any_of(text for text in self.added_ids if added[text][1])
-        # What the tokenizer puts before a text, such as a start token.
-        bare, full = (tokenizer.encode("a", add_special_tokens=each) for each in (False, True))
-        self.start: list[int] = next((full[:at] for at in range(len(full)) if full[at : at + len(bare)] == bare), [])
+        self.start = _start_tokens(tokenizer)
+
+        added = tokenizer.added_tokens_decoder
+        self.added_ids = {token.content: token_id for token_id, token in added.items() if token.content.strip()}
+        self.added_pattern = any_of(self.added_ids)
+        self.special_pattern = any_of(text for text, token_id in self.added_ids.items() if added[token_id].special)
+        # A tokenizer splits a text at these tokens first, whatever stands before them.
+        self._separator_pattern = any_of(
+            token.content for token in added.values() if not (token.lstrip or token.normalized or token.single_word)
+        )
+
+        # The back end is copied, since its settings are changed here.
         self._backend = copy.deepcopy(getattr(tokenizer, "backend_tokenizer", None))
         if self._backend:
             self._backend.no_truncation()
             self._backend.no_padding()
-        # Tokens that a tokenizer finds first, whatever stands before them.
-        kinds = tokenizer.added_tokens_decoder.values()
-        self._walls = _any_of(
-            each.content for each in kinds if not (each.lstrip or each.normalized or each.single_word)
-        )
-        self._lead_ids = functools.lru_cache(1024)(lambda lead: self._call([lead], True)[0])
+        self._lead_ids = functools.lru_cache(1024)(lambda lead: self._tokenize([lead], parse_special=True)[0])
 
     def ids(self, text: str, parse_special: bool, continues: bool = False) -> np.ndarray:
-        """Equals `tokenizer.encode(text, add_special_tokens=False)`. Text that `continues` gets no leading space."""
-        return self._encode(text, parse_special, continues)[0]
+        """Returns `tokenizer.encode(text, add_special_tokens=False)` as an int32 array.
 
-    def documents(self, passage: Passage) -> list[np.ndarray]:
-        """`[tokens, 2]` each. A reply is labelled in place if the tokens before it are those of its prompt alone."""
-        text, in_place, documents = passage.text, [], []
-        edges = [[start + edge for edge in reply.edges] for start, reply in passage.replies]
-        cuts = sorted({edge for each in edges for edge in each})
-        ids, counts = self._encode(text, True, False, cuts)
-        while len(counts) < len(cuts):
-            cuts = list(counts)
-            ids, counts = self._encode(text, True, False, cuts)
-        for each, (_, reply) in zip(edges, passage.replies, strict=True):
-            if all(edge in counts for edge in each):
-                in_place.append(([counts[edge] for edge in each], reply.stop))
-            else:
-                apart = [self.ids(text[a:b], True, a > 0) for a, b in itertools.pairwise([0, *each])]
-                documents.append(_labelled(np.concatenate(apart), [(np.cumsum(list(map(len, apart))), reply.stop)]))
-        return ([_labelled(ids, in_place)] if in_place else []) + documents
+        With `parse_special`, a special token's spelling becomes that token. A text that `continues` another gets no
+        leading space.
+        """
+        return self._encode(text, parse_special, continues, boundaries=())[0]
 
-    def pieces(self, chunks: Iterable[str], size: int = _PIECE) -> Iterator[str]:
-        """The same text, cut about every `size` characters where no token is."""
-        text, at = "", 0
-        for chunk in itertools.chain(chunks, [None]):
-            text, at = (text[at:] + chunk, 0) if chunk else (text, at)
-            while len(text) - at > (size if chunk is None else size + _LONGEST_PIECE):
-                cut = self._safe_cut(text, at + size, min(at + size + _LONGEST_PIECE, len(text)))
-                yield text[at:cut]
-                at = cut
-        if at < len(text):
-            yield text[at:]
+    def ids_with_boundaries(self, text: str, boundaries: Sequence[int]) -> tuple[np.ndarray, dict[int, int]]:
+        """Returns the ids of a text with special tokens, and how many ids come before each of the `boundaries`.
+
+        The boundaries are sorted character offsets. One that a token lies across is missing from the result.
+        """
+        while True:
+            ids, ids_before = self._encode(text, parse_special=True, continues=False, boundaries=boundaries)
+            if len(ids_before) == len(boundaries):
+                return ids, ids_before
+            boundaries = list(ids_before)  # Cutting inside a token has spoiled the ids, so those cuts are dropped.
+
+    def split_stream(self, blocks: Iterable[str], size: int) -> Iterator[str]:
+        """Yields the text of the `blocks` again, cut about every `size` characters where that changes no token."""
+        rest = ""
+        for block in blocks:
+            # More text may follow, so a piece is cut off only once the whole range to search for its end is there.
+            *pieces, rest = self._split(rest + block, size, longest_rest=size + _CUT_SEARCH_SIZE)
+            yield from pieces
+        *pieces, rest = self._split(rest, size, longest_rest=size)
+        yield from pieces
+        if rest:
+            yield rest
+
+    def _split(self, text: str, size: int, longest_rest: int) -> list[str]:
+        """Cuts pieces off the text while more than `longest_rest` remains. The last item is what remains."""
+        pieces = []
+        start = 0
+        while len(text) - start > longest_rest:
+            cut = self._safe_cut(text, earliest=start + size, latest=min(start + size + _CUT_SEARCH_SIZE, len(text)))
+            pieces.append(text[start:cut])
+            start = cut
+        return [*pieces, text[start:]]
 
     def _safe_cut(self, text: str, earliest: int, latest: int) -> int:
+        """Returns an offset in this range at which a cut changes no token, or `latest` if none is found."""
         for pattern in _LIKELY_CUTS:
-            for found in itertools.islice(pattern.finditer(text, earliest, latest), _TRIALS):
-                cut = found.start()
-                if self._keeps_tokens(text[max(cut - _AROUND, 0) : cut], text[cut : cut + _AROUND]):
+            for match in itertools.islice(pattern.finditer(text, earliest, latest), _TRIALS_PER_PATTERN):
+                cut = match.start()
+                if self._same_tokens_apart(text[max(cut - _TRIAL_SIZE, 0) : cut], text[cut : cut + _TRIAL_SIZE]):
                     return cut
         return latest
 
-    def _keeps_tokens(self, before: str, after: str) -> bool:
-        """Whether the two have the same tokens apart as together. Some vocabularies have tokens of several words."""
-        return all(
-            np.array_equal(self.ids(before + after, parse, True), self.ids(before + BREAK + after, parse, True))
-            for parse in (False, True)[: 2 if self.special.search(before + after) else 1]
-        )
+    def _same_tokens_apart(self, before: str, after: str) -> bool:
+        """Returns whether two texts have the same tokens apart as together.
+
+        That is not so at every space, since some vocabularies have tokens of several words.
+        """
+        modes = [False, True] if self.special_pattern.search(before + after) else [False]
+        for parse_special in modes:
+            together = self.ids(before + after, parse_special, continues=True)
+            apart = self.ids(before + BREAK + after, parse_special, continues=True)
+            if not np.array_equal(together, apart):
+                return False
+        return True
 
     def _encode(
-        self, text: str, parse_special: bool, continues: bool, cuts: Sequence[int] = ()
+        self, text: str, parse_special: bool, continues: bool, boundaries: Sequence[int]
     ) -> tuple[np.ndarray, dict[int, int]]:
-        """The ids, and how many come before each of `cuts`. A cut that spoils the ids is missing from those."""
-        ids, counts, count = [np.empty(0, np.int32)], {}, 0
-        for group in _groups(self._places(text, continues, cuts)):
-            for (cut, lead, piece), tokens in zip(
-                group, self._call([lead + piece for _, lead, piece in group], parse_special), strict=True
-            ):
-                expected = self._lead_ids(lead) if lead else []
-                if tokens[: len(expected)] == expected:
-                    del tokens[: len(expected)]
-                    counts[cut] = count
-                elif cut is None:
-                    tokens = self._call([piece], parse_special)[0]
-                ids.append(np.array(tokens, np.int32))
-                count += len(tokens)
-        return np.concatenate(ids), {cut: counts[cut] for cut in cuts if cut in counts}
+        """Returns the ids, and how many of them come before each of the `boundaries`.
 
-    def _places(self, text: str, continues: bool, cuts: Sequence[int]) -> Iterator[_Piece]:
-        """Many tokenizers add a space at a text's start, so each piece comes with a lead to encode before it.
-
-        At a cut that is the text before, and shows whether a token would lie across the cut.
+        If a token lies across a boundary, that boundary is missing from the dict, and the ids are wrong.
         """
-        for cut, stop in zip([None, *cuts], [*cuts, len(text)], strict=True):
-            at = cut or 0
-            while at < stop or cut is not None:
-                latest = min(at + _PIECE + _LONGEST_PIECE, stop)
-                end = mark if (mark := text.find(BREAK, at, latest)) >= 0 else latest
-                end = self._safe_cut(text, at + _PIECE, end) if end - at > _PIECE else end
-                if end == at or not (at or continues) or (cut and self._walls.match(text, at)):
-                    lead = ""
-                elif cut:
-                    lead = text[max(at - _LEAD, 0) : at].rpartition(BREAK)[2]
-                    lead = lead[max((each.start() for each in self._walls.finditer(lead)), default=0) :]
-                else:
-                    lead = "0" if text[at].isspace() else "\n"
-                yield cut, lead, text[at:end]
-                cut, at = None, end + (end == mark)
+        arrays = [np.empty(0, np.int32)]
+        ids_before = {}
+        count = 0
+        for pieces in _grouped_for_calls(self._pieces(text, continues, boundaries)):
+            results = self._tokenize([piece.lead + piece.text for piece in pieces], parse_special)
+            for piece, ids in zip(pieces, results, strict=True):
+                lead_ids = self._lead_ids(piece.lead) if piece.lead else []
+                if ids[: len(lead_ids)] == lead_ids:
+                    del ids[: len(lead_ids)]
+                    if piece.boundary is not None:
+                        ids_before[piece.boundary] = count
+                elif piece.boundary is None:  # The made-up lead has merged with the text, so the text goes alone.
+                    ids = self._tokenize([piece.text], parse_special)[0]
+                arrays.append(np.array(ids, np.int32))
+                count += len(ids)
+        return np.concatenate(arrays), ids_before
 
-    def _call(self, texts: list[str], parse_special: bool) -> list[list[int]]:
+    def _pieces(self, text: str, continues: bool, boundaries: Sequence[int]) -> Iterator[_Piece]:
+        """Cuts the text at the `boundaries`, at each `BREAK`, and wherever a piece would be too long."""
+        for boundary, stop in zip([None, *boundaries], [*boundaries, len(text)], strict=True):
+            start = 0 if boundary is None else boundary
+            while start < stop or boundary is not None:  # Every boundary gets a piece, even an empty one.
+                end, next_start = self._piece_end(text, start, stop)
+                if end == start or (start == 0 and not continues):
+                    lead = ""
+                elif boundary is not None:
+                    lead = self._text_before(text, start)
+                else:
+                    lead = "0" if text[start].isspace() else "\n"  # Such a lead is unlikely to merge with the text.
+                yield _Piece(text[start:end], lead, boundary)
+                boundary = None
+                start = next_start
+
+    def _piece_end(self, text: str, start: int, stop: int) -> tuple[int, int]:
+        """Returns where the piece that begins at `start` ends, and where the next one begins."""
+        latest = min(start + _PIECE_SIZE + _CUT_SEARCH_SIZE, stop)
+        next_break = text.find(BREAK, start, latest)
+        end = next_break if next_break >= 0 else latest
+        if end - start > _PIECE_SIZE:
+            end = self._safe_cut(text, earliest=start + _PIECE_SIZE, latest=end)
+        if end == next_break:
+            return end, end + len(BREAK)
+        return end, end
+
+    def _text_before(self, text: str, boundary: int) -> str:
+        """Returns the lead for a piece at a boundary. It is the real text, and so shows a token that lies across."""
+        if self._separator_pattern.match(text, boundary):
+            return ""
+        lead = text[max(boundary - _LEAD_SIZE, 0) : boundary].rpartition(BREAK)[2]
+        # Nothing before the last separator can change the tokens after it.
+        last_separator = max((match.start() for match in self._separator_pattern.finditer(lead)), default=0)
+        return lead[last_separator:]
+
+    def _tokenize(self, texts: list[str], parse_special: bool) -> list[list[int]]:
         if not self._backend:
             options = {"add_special_tokens": False, "split_special_tokens": not parse_special, "verbose": False}
             return [self.tokenizer.encode(text, **options) for text in texts]
         self._backend.encode_special_tokens = not parse_special
-        return [each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+        return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
 
-def _groups(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
-    group, size = [], 0
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """Returns a pattern that matches any of the texts, the longest first. With no texts, it never matches."""
+    alternatives = "|".join(re.escape(text) for text in sorted(texts, key=len, reverse=True))
+    return re.compile(alternatives or "(?!)")
+
+
+def _start_tokens(tokenizer: Any) -> list[int]:
+    bare = tokenizer.encode("a", add_special_tokens=False)
+    framed = tokenizer.encode("a", add_special_tokens=True)
+    for index in range(len(framed)):
+        if framed[index : index + len(bare)] == bare:
+            return framed[:index]
+    return []
+
+
+def _grouped_for_calls(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
+    group = []
+    size = 0
     for piece in pieces:
         group.append(piece)
-        if (size := size + len(piece[2])) >= _GROUP:
+        size += len(piece.text)
+        if size >= _CALL_SIZE:
             yield group
-            group, size = [], 0
-    yield group
-
-
-def _labelled(ids: np.ndarray, replies: list[tuple[Any, int]]) -> np.ndarray:
-    """Each reply has its `edges` in tokens, and its stop. That is the next label, whatever token the history has."""
-    document = np.full((replies[-1][0][-1] + 1, 2), IGNORE, np.int32)
-    document[:-1, 0], document[-1, 0] = ids[: len(document) - 1], replies[-1][1]
-    for edges, stop in replies:
-        for first, last in zip(edges[::2], edges[1::2], strict=True):
-            document[first:last, 1] = ids[first:last]
-        document[edges[-1], 1] = stop
-    return document
-
-
-def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+            group = []
+            size = 0
+    if group:
+        yield group

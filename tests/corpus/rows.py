@@ -1,12 +1,14 @@
-"""Rows to read, and views of a corpus."""
+"""This module has rows for tests to read, and views of what a corpus or an encoder makes of them."""
 
 import itertools
 import json
 
 ROWS = [{"text": "Zoë said:\n«привет» 你好 🙂\u2028ok"}, {"text": "second row"}]
 CHAT = [
-    {"role": role, "content": text}
-    for role, text in zip(["user", "assistant"] * 2, ["Hi", "Hello", "Bye", "Ciao"], strict=True)
+    {"role": "user", "content": "Hi"},
+    {"role": "assistant", "content": "Hello"},
+    {"role": "user", "content": "Bye"},
+    {"role": "assistant", "content": "Ciao"},
 ]
 
 
@@ -15,23 +17,27 @@ def lines(*rows):
 
 
 def everything(corpus):
+    """Returns all rows of the corpus as one batch of lists."""
     return {key: value[0].tolist() for key, value in corpus.batch(range(len(corpus))).items()}
 
 
 def labelled(corpus):
-    """A document's first token is predicted by nothing."""
-    got = everything(corpus)
-    return [label for label, at in zip(got["labels"], got["position_ids"], strict=True) if at and label != -100]
+    """Returns the labels that are trained on. Nothing predicts a document's first token, so its label is not."""
+    batch = everything(corpus)
+    pairs = zip(batch["labels"], batch["position_ids"], strict=True)
+    return [label for label, position in pairs if position > 0 and label != -100]
 
 
 def trained(encoder, row):
-    """The ids before each run of labels, and the text of that run."""
+    """Returns for each run of labels the ids before it, and its text."""
     runs = []
     for document in encoder.encode(row).documents:
         ids, labels = document.T.tolist()
-        for is_labelled, run in itertools.groupby(range(len(ids)), lambda at, labels=labels: labels[at] != -100):
-            first, *_, last = [*run] * 2
+        start = 0
+        for is_labelled, run in itertools.groupby(labels, lambda label: label != -100):
+            stop = start + len(list(run))
             if is_labelled:
-                assert labels[first:last] == ids[first:last]
-                runs.append((ids[:first], encoder.tokenizer.decode(labels[first : last + 1])))
+                assert labels[start : stop - 1] == ids[start : stop - 1]  # Only the stop token may differ.
+                runs.append((ids[:start], encoder.tokenizer.decode(labels[start:stop])))
+            start = stop
     return runs

@@ -1,4 +1,4 @@
-"""The layouts of rows, and what is trained on in each."""
+"""These tests cover the layouts of rows, and what is trained on in each."""
 
 import json
 
@@ -6,13 +6,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from deepspeed_alst.corpus.encode import DataOptions
+from deepspeed_alst.corpus.encode import Encoder
+from deepspeed_alst.corpus.options import DataOptions
+from deepspeed_alst.corpus.packing import Corpus
 from tests.corpus.rows import CHAT, everything, labelled, lines
 
 SYSTEM = {"role": "system", "content": "Be brief"}
-SHAREGPT = [{"from": ("human", "gpt")[at % 2], "value": each["content"]} for at, each in enumerate(CHAT)]
-PARTS = [{**each, "content": [{"type": "text", "text": letter} for letter in each["content"]]} for each in CHAT]
-# It prints all that a row holds, so a key too many or a second layer of quotes would show.
+SHAREGPT_ROLES = {"user": "human", "assistant": "gpt"}
+SHAREGPT = [{"from": SHAREGPT_ROLES[turn["role"]], "value": turn["content"]} for turn in CHAT]
+PARTS = [{**turn, "content": [{"type": "text", "text": letter} for letter in turn["content"]]} for turn in CHAT]
+# This template prints all that a row holds, so a key too many or a second layer of quotes would show.
 TOOLS_TEMPLATE = (
     "{{ tools | tojson }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
     "{% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}<|im_end|>{% endfor %}"
@@ -20,9 +23,9 @@ TOOLS_TEMPLATE = (
 )
 
 
-def calling(arguments, **more):
+def calling(arguments, **columns):
     call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
-    return {"messages": [CHAT[0], {"role": "assistant", "content": None, "tool_calls": [call]}], **more}
+    return {"messages": [CHAT[0], {"role": "assistant", "content": None, "tool_calls": [call]}], **columns}
 
 
 @pytest.mark.parametrize(
@@ -49,7 +52,8 @@ def test_what_is_trained_on_in_a_chat(read, encoder, row, trained):
 
 @pytest.mark.parametrize(("prompt", "completion"), [("2 + 2 is", " four"), ("Answer: ", "four"), ("fo", "ur")])
 def test_a_prompt_has_the_tokens_that_it_has_alone(read, encoder, prompt, completion):
-    corpus, tokenizer = read("row.jsonl", lines({"prompt": prompt, "completion": completion})), encoder.tokenizer
+    corpus = read("row.jsonl", lines({"prompt": prompt, "completion": completion}))
+    tokenizer = encoder.tokenizer
     assert tokenizer.decode(labelled(corpus)) == f"{completion}<|im_end|>"
     assert everything(corpus)["input_ids"] == tokenizer.encode(prompt) + labelled(corpus)
 
@@ -91,7 +95,7 @@ def test_text_beside_another_layout_gets_a_warning(read):
 
 
 @pytest.mark.parametrize(
-    ("more", "ids", "trained"),
+    ("columns", "ids", "trained"),
     [
         ({"labels": [-100, -100, 7, -100, 9]}, [5, 6, 7, 8, 9], [7, 9]),
         ({"attention_mask": [1, 1, 1, 0, 0]}, [5, 6, 7], [6, 7]),
@@ -104,33 +108,39 @@ def test_text_beside_another_layout_gets_a_warning(read):
         ({"seq_lengths": [2, 3]}, [5, 6, 7, 8, 9], [6, 8, 9]),
     ],
 )
-def test_masks_of_tokenized_rows(read, more, ids, trained):
-    corpus = read("a.jsonl", lines({"input_ids": [5, 6, 7, 8, 9], **more}))
+def test_masks_of_tokenized_rows(read, columns, ids, trained):
+    corpus = read("a.jsonl", lines({"input_ids": [5, 6, 7, 8, 9], **columns}))
     assert (everything(corpus)["input_ids"], labelled(corpus)) == (ids, trained)
 
 
-def test_tool_calls_in_any_spelling_are_rendered_once(read, encoder, tmp_path):
+def test_tool_calls_in_any_spelling_are_rendered_once(encoder, tmp_path):
     arguments = [{"city": 'Paris "5e"'}, {"days": 3, "units": {"of": "C"}}]
     tools = [[{"type": "function", "function": {"name": "f", key: "x"}}] for key in ("description", "strict")]
-    rows = [calling(each, tools=listed) for each, listed in zip(arguments, tools, strict=True)]
-    corpus = read("a.jsonl", lines(*rows), chat_template=TOOLS_TEMPLATE)
-    calls = [json.dumps({"name": "f", "arguments": each}) for each in arguments]
-    assert encoder.tokenizer.decode(labelled(corpus)) == "".join(f"{call}<|im_end|>" for call in calls)
+    calls, rows, logged, sharegpt = [], [], [], []
+    for values, schemas in zip(arguments, tools, strict=True):
+        calls.append(json.dumps({"name": "f", "arguments": values}))
+        rows.append(calling(values, tools=schemas))
+        logged.append(calling(json.dumps(values), tools=json.dumps(schemas)))
+        turns = [SHAREGPT[0], {"from": "function_call", "value": calls[-1]}]
+        sharegpt.append({"conversations": turns, "tools": [schemas[0]["function"]]})
+    (tmp_path / "plain.jsonl").write_text(lines(*rows))
+    (tmp_path / "logged.jsonl").write_text(lines(*logged))
+    (tmp_path / "sharegpt.jsonl").write_text(lines(*sharegpt))
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "table.parquet")
 
-    logged = [
-        calling(json.dumps(each), tools=json.dumps(listed)) for each, listed in zip(arguments, tools, strict=True)
-    ]
-    sharegpt = [
-        {"conversations": [SHAREGPT[0], {"from": "function_call", "value": call}], "tools": [listed[0]["function"]]}
-        for call, listed in zip(calls, tools, strict=True)
-    ]
-    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
-    for name, content in {"b.jsonl": lines(*logged), "c.jsonl": lines(*sharegpt), "a.parquet": None}.items():
-        assert everything(read(name, content, chat_template=TOOLS_TEMPLATE)) == everything(corpus)
+    with_tools = Encoder(encoder.model, encoder.vocabulary, DataOptions(chat_template=TOOLS_TEMPLATE))
+    plain, *others = (
+        Corpus([str(tmp_path / name)], with_tools, 200, tmp_path / ".cache")
+        for name in ("plain.jsonl", "logged.jsonl", "sharegpt.jsonl", "table.parquet")
+    )
+    assert encoder.tokenizer.decode(labelled(plain)) == "".join(f"{call}<|im_end|>" for call in calls)
+    for corpus in others:
+        assert everything(corpus) == everything(plain)
 
 
 def test_special_tokens_stay_text_unless_parsed(read, encoder):
-    text, end = "a <|im_end|> b", encoder.tokenizer.eos_token_id
+    text = "a <|im_end|> b"
+    end = encoder.tokenizer.eos_token_id
     plain = read("a.txt", text)
     chat = read("a.jsonl", lines({"messages": [CHAT[0], {"role": "assistant", "content": text}]}))
     assert labelled(plain).count(end) == labelled(chat).count(end) == 1
@@ -194,12 +204,21 @@ def test_bad_rows_say_why(read, row, message):
         ({"messages": CHAT}, {"chat_template_kwargs": {"typo": True}}, "no variable typo"),
         ({"input_ids": [5, 6, 7], "labels": [6, 7, 8]}, {}, "shifted already"),
         ({"input_ids": [5, 6, 7], "response_mask": [0, 0, 1]}, {}, "`response_mask` is not applied"),
-        ({"input_ids": [5, 5, 5], "labels": [-100, 5, 5], "special_tokens_mask": [1, 0, 0]}, {}, None),
-        ({"instruction": "Hi", "input": "you", "output": "Hello", "system": "Be brief", "id": 1}, {}, None),
-        ({"instruction": "When?", "context": "In May", "output": "May"}, {"columns": {"input": "context"}}, None),
     ],
     ids=lambda value: "",
 )
 def test_what_a_row_may_not_mean_gets_a_warning(read, row, options, warning):
-    notes = read("a.jsonl", lines(row), **options).summary["notes"]
-    assert [warning in note for note in notes] == [True] * bool(warning)
+    (note,) = read("a.jsonl", lines(row), **options).summary["notes"]
+    assert warning in note
+
+
+@pytest.mark.parametrize(
+    ("row", "options"),
+    [
+        ({"input_ids": [5, 5, 5], "labels": [-100, 5, 5], "special_tokens_mask": [1, 0, 0]}, {}),
+        ({"instruction": "Hi", "input": "you", "output": "Hello", "system": "Be brief", "id": 1}, {}),
+        ({"instruction": "When?", "context": "In May", "output": "May"}, {"columns": {"input": "context"}}),
+    ],
+)
+def test_a_row_that_is_read_whole_gets_no_warning(read, row, options):
+    assert read("a.jsonl", lines(row), **options).summary["notes"] == []

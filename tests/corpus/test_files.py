@@ -1,6 +1,7 @@
-"""Files, as people save them and as they break."""
+"""These tests cover data files, as people save them and as they break."""
 
 import bz2
+import codecs
 import csv
 import gzip
 import io
@@ -37,6 +38,7 @@ CELLS = [["Text", "note"], *([row["text"], ""] for row in ROWS), ["", ""]]
     [
         ("bom.jsonl", LINES.encode("utf-8-sig")),
         ("utf16.jsonl", LINES.encode("utf-16")),
+        ("big-endian.jsonl", codecs.BOM_UTF16_BE + LINES.encode("utf-16-be")),
         ("CRLF.JSONL", "\r\n  \r\n" + LINES.replace("\n", "\r\n\r\n")),
         ("no [newline].json", LINES.rstrip("\n")),
         ("a.jsonl.gz", gzip.compress(LINES.encode("utf-8-sig"))),
@@ -54,9 +56,15 @@ CELLS = [["Text", "note"], *([row["text"], ""] for row in ROWS), ["", ""]]
     ids=lambda value: value if len(value) < 20 else "",
 )
 def test_files_as_people_save_them(read, encoder, name, content):
-    got = everything(read(name, content))
-    assert got == everything(read("clean.jsonl", LINES))
-    assert encoder.tokenizer.decode(got["input_ids"]) == "".join(row["text"] + "<|im_end|>" for row in ROWS)
+    batch = everything(read(name, content))
+    assert batch == everything(read("clean.jsonl", LINES))
+    assert encoder.tokenizer.decode(batch["input_ids"]) == "".join(row["text"] + "<|im_end|>" for row in ROWS)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_xml_in_utf16_needs_no_byte_order_mark(read, encoding):
+    text = '<?xml version="1.0" encoding="UTF-16"?><name>Zoë</name>'
+    assert everything(read("a.xml", text.encode(encoding))) == everything(read("b.xml", text))
 
 
 def test_an_array_may_be_cut_anywhere_by_the_buffer(tmp_path):
@@ -64,8 +72,8 @@ def test_an_array_may_be_cut_anywhere_by_the_buffer(tmp_path):
     (tmp_path / "a.json").write_text(json.dumps(rows, indent=1))
     expected = list(files.read_records(tmp_path / "a.json"))
     assert [json.loads(record.value) for record in expected] == rows
-    for chunk in range(2, 30):
-        with mock.patch.object(files, "_CHUNK", chunk):
+    for size in range(2, 30):
+        with mock.patch.object(files, "_READ_SIZE", size):
             assert list(files.read_records(tmp_path / "a.json")) == expected
 
 
@@ -95,7 +103,7 @@ def test_long_documents_are_split_and_every_label_is_kept(read):
     assert [corpus.batch([row])["input_ids"].shape[1] for row in range(len(corpus))] == [10, 10, 10, 6]
     assert "so split: 1." in corpus.describe() and "so left out: 1." in corpus.describe()
     order = list(itertools.islice(corpus.order(0, 0), 12))
-    assert all(sorted(order[first : first + 4]) == [0, 1, 2, 3] for first in (0, 4, 8))
+    assert all(sorted(order[start : start + 4]) == [0, 1, 2, 3] for start in (0, 4, 8))
     assert list(itertools.islice(corpus.order(0, 5), 7)) == order[5:]
 
 
@@ -118,6 +126,8 @@ def test_long_documents_are_split_and_every_label_is_kept(read):
         ("a.csv", 'text\nfine\n"open\nfor ever', "line 3: .*Quote a cell"),
         ("a.csv", "text,TEXT\na,b", "two columns are named text"),
         ("a.csv", "text\ncafé".encode("cp1252"), "line 2: this is not UTF-8"),
+        ("a.jsonl", LINES.encode("utf-16-le"), "line 1: this is not UTF-8"),
+        ("a.txt", "fine".encode("utf-32"), "line 1: this is not UTF-8"),
         ("a.zip", b"PK", "Unpack it"),
         ("a.txt", b"fine\ncaf\xe9\n", r"a\.txt, line 2: this is not UTF-8"),
         ("a.txt.gz", gzip.compress(b"abc\n" * 999)[:-9], "Is the file whole"),
@@ -143,9 +153,9 @@ def test_a_row_past_the_limit_is_refused_before_it_is_read_whole(read, name):
 
 
 def test_bad_rows_are_counted_and_skipped(read):
-    good, bad = lines(ROWS[0]), ["{oops\n", '{"text": "\\udc00"}\n', lines({"text": "x" * 2000})]
+    bad = "{oops\n" + '{"text": "\\udc00"}\n' + lines({"text": "x" * 2000})
     with pytest.raises(ValueError, match=r"line 2: .*--skip-bad-rows"):
-        read("a.jsonl", good + "".join(bad) * 4 + lines(ROWS[1]))
+        read("a.jsonl", lines(ROWS[0]) + bad * 4 + lines(ROWS[1]))
     with mock.patch.object(files, "LONGEST_ROW", 1000):
         corpus = read("a.jsonl", skip_bad_rows=True)
     assert everything(corpus) == everything(read("clean.jsonl", lines(*ROWS)))

@@ -2,6 +2,7 @@
 
 import argparse
 import base64
+import functools
 import json
 import shutil
 from unittest import mock
@@ -12,7 +13,10 @@ import tokenizers
 import torch
 import transformers
 
-from deepspeed_alst.corpus.encode import DataOptions, Encoder
+from deepspeed_alst.corpus.encode import Encoder
+from deepspeed_alst.corpus.media_files import load_media_file
+from deepspeed_alst.corpus.messages import MediaSource
+from deepspeed_alst.corpus.options import DataOptions
 from deepspeed_alst.corpus.packing import Corpus
 from tests.vision import chat, picture, save_vlm
 
@@ -27,18 +31,31 @@ def folders(tmp_path_factory):
     return root
 
 
+def make_encoder(model, processor_kwargs=None, **options):
+    flags = argparse.Namespace(
+        **vars(DataOptions(**options)), model=str(model), trust_remote_code=False, processor_kwargs=processor_kwargs
+    )
+    return Encoder.from_flags(flags)
+
+
+@pytest.fixture(scope="module")
+def gemma3_encoder(folders):
+    """Returns a function that gives an encoder for some flags. Tests that patch nothing share these encoders."""
+    return functools.cache(functools.partial(make_encoder, folders / "gemma3"))
+
+
 @pytest.fixture
-def read(tmp_path, folders):
+def read(tmp_path, gemma3_encoder):
+    """Returns a function that writes rows beside three pictures and makes their corpus, by default for Gemma-3."""
     (tmp_path / "data/pics").mkdir(parents=True)
     for number in range(3):
         picture(number).save(tmp_path / f"data/pics/{number}.png")
 
-    def read(rows, model=folders / "gemma3", max_length=5000, name="data", processor_kwargs=None, **options):
+    def read(rows, model=None, max_length=5000, name="data", **options):
         if rows:
             (tmp_path / "data/rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-        flags = argparse.Namespace(**vars(DataOptions(**options)), model=str(model), trust_remote_code=False)
-        flags.processor_kwargs = processor_kwargs
-        return Corpus([str(tmp_path / name)], Encoder.from_flags(flags), max_length, tmp_path / ".cache")
+        encoder = make_encoder(model, **options) if model else gemma3_encoder(**options)
+        return Corpus([str(tmp_path / name)], encoder, max_length, tmp_path / ".cache")
 
     return read
 
@@ -52,7 +69,8 @@ def same(first, second):
 )
 def test_a_batch_is_the_processors(read, folders, model):
     model = model if "/" in model else folders / model
-    batch, processor = read([{"messages": TALK}], model).batch([0]), transformers.AutoProcessor.from_pretrained(model)
+    batch = read([{"messages": TALK}], model).batch([0])
+    processor = transformers.AutoProcessor.from_pretrained(model)
     text = processor.apply_chat_template(TALK)
     expected = processor(text=[text], images=[list(map(picture, range(3)))], return_tensors="pt")
     length = batch["input_ids"].shape[1]
@@ -68,9 +86,10 @@ def test_a_batch_is_the_processors(read, folders, model):
 
 @pytest.mark.parametrize("written", ["", "{{ bos_token }}"])
 @pytest.mark.parametrize("parts", [["Hi"], [{"path": "pics/0.png"}, "Hi"]], ids=["text", "image"])
-def test_a_chat_has_the_start_token_that_it_has_at_inference(read, tmp_path, monkeypatch, written, parts):
-    processor = save_vlm(tmp_path / "model", "llava")
-    processor.tokenizer.bos_token, processor.chat_template = "<pad>", written + processor.chat_template
+def test_a_chat_has_the_start_token_that_it_has_at_inference(read, folders, tmp_path, monkeypatch, written, parts):
+    processor = transformers.AutoProcessor.from_pretrained(shutil.copytree(folders / "llava", tmp_path / "model"))
+    processor.tokenizer.bos_token = "<pad>"
+    processor.chat_template = written + processor.chat_template
     starting = tokenizers.processors.TemplateProcessing("<pad> $A", special_tokens=[("<pad>", 0)])
     processor.tokenizer.backend_tokenizer.post_processor = starting
     processor.save_pretrained(tmp_path / "model")
@@ -82,11 +101,11 @@ def test_a_chat_has_the_start_token_that_it_has_at_inference(read, tmp_path, mon
 
 
 def test_images_are_numbered_as_the_processor_numbers_them(read, folders):
-    """As MiniCPM-V's does."""
+    """MiniCPM-V's processor numbers the images of a chat."""
     plain = transformers.LlavaProcessor.replace_image_token
 
-    def numbered(self, image_inputs, image_idx, **more):
-        return f"#{image_idx}" + plain(self, image_inputs, image_idx, **more)
+    def numbered(self, image_inputs, image_idx, **kwargs):
+        return f"#{image_idx}" + plain(self, image_inputs, image_idx, **kwargs)
 
     with mock.patch.object(transformers.LlavaProcessor, "replace_image_token", numbered):
         ids = read([{"messages": TALK}], folders / "llava").batch([0])["input_ids"][0]
@@ -95,9 +114,9 @@ def test_images_are_numbered_as_the_processor_numbers_them(read, folders):
 
 
 def test_images_that_are_sized_by_their_count_are_refused(read, folders):
-    """As LLaVA-OneVision's are."""
+    """LLaVA-OneVision's processor sizes images by how many a chat has."""
 
-    def sized(self, image_inputs, image_idx, **more):
+    def sized(self, image_inputs, image_idx, **kwargs):
         return self.image_token * (16 // len(image_inputs["pixel_values"]))
 
     sizing = mock.patch.object(transformers.LlavaProcessor, "replace_image_token", sized)
@@ -107,7 +126,8 @@ def test_images_that_are_sized_by_their_count_are_refused(read, folders):
 
 def test_every_layout_gives_the_same_batch(read, tmp_path):
     expected = read([{"messages": chat({"path": "pics/0.png"}, "What?")}]).batch([0])
-    path, answer = tmp_path / "data/pics/0.png", {"role": "assistant", "content": "Grey."}
+    path = tmp_path / "data/pics/0.png"
+    answer = {"role": "assistant", "content": "Grey."}
     url = {
         "type": "image_url",
         "image_url": {"url": f"data:image/png;base64,{base64.b64encode(path.read_bytes()).decode()}"},
@@ -129,6 +149,21 @@ def test_every_layout_gives_the_same_batch(read, tmp_path):
     assert all(same(read(None, name=name).batch([0]), expected) for name in ("saved", "table.parquet"))
 
 
+@pytest.mark.parametrize(
+    "url",
+    [
+        "data:image/png;base64,+/8AYQ==",
+        "data:image/png;base64,+/8AYQ",
+        "data:image/png;name=a.png;base64,+/8A\r\nYQ==\n",
+        "data:;base64,%2B%2F8AYQ%3D%3D",
+        "data:image/png,%FB%FF%00a",
+    ],
+)
+def test_data_urls_are_read_as_in_a_browser(tmp_path, url):
+    file, _ = load_media_file(MediaSource("image", url), tmp_path)
+    assert file.data == b"\xfb\xff\0a"
+
+
 @pytest.mark.parametrize("max_length", [18, 23, 31])
 def test_no_image_is_split(read, folders, max_length):
     rows = [{"messages": [*chat({"path": "pics/0.png"}), *chat("Then", {"path": "pics/1.png"}), *chat("x")] * 2}]
@@ -147,9 +182,11 @@ def test_no_image_is_split(read, folders, max_length):
         ({"messages": chat({"path": "rows.jsonl"})}, r"rows.jsonl cannot be read as an image"),
         ({"messages": chat({"path": "pics/cut.png"})}, r"cut.png cannot be read as an image"),
         ({"messages": chat({"url": "https://example.org/a.png"})}, "Download it"),
+        ({"messages": chat({"url": "data:image/png;base64,-_8AYQ=="})}, "invalid data URI"),
         ({"messages": chat({}, {}), "images": ["pics/0.png"]}, "2 places for an image, but the row lists 1"),
+        ({"messages": [{"role": "assistant", "content": "Hi"}] * 2, "image": "pics/0.png"}, "0 places for an image"),
         ({"messages": chat({})}, "1 places for an image, but the row lists 0"),
-        ({"messages": [{**each, "role": "assistant"} for each in chat({"path": "pics/0.png"})]}, "an answer holds an"),
+        ({"messages": [{**turn, "role": "assistant"} for turn in chat({"path": "pics/0.png"})]}, "an answer holds an"),
         ({"messages": [{"role": "user", "content": [{"type": "audio"}]}, *chat()]}, "part of the type audio"),
     ],
 )
@@ -194,14 +231,15 @@ def test_a_tag_without_its_file_is_a_bad_row(read, row, message):
 )
 def test_tokens_are_made_anew_when_the_model_s_files_change(read, folders, tmp_path, file, old, new):
     model = shutil.copytree(folders / "gemma3", tmp_path / "model")
-    first = read([{"messages": TALK}], model).folder
-    assert read(None, model).folder == first and old in (model / file).read_text()
+    cache = read([{"messages": TALK}], model).folder
+    assert read(None, model).folder == cache and old in (model / file).read_text()
     (model / file).write_text((model / file).read_text().replace(old, new))
-    assert read(None, model).folder != first
+    assert read(None, model).folder != cache
 
 
-def test_the_processor_s_options_are_applied_or_refused(read):
+def test_the_processor_s_options_are_applied_or_refused(read, folders):
     rows = [{"messages": TALK}]
-    assert read(rows, processor_kwargs={"size": {"height": 8, "width": 8}}).batch([0])["pixel_values"].shape[-1] == 8
+    corpus = read(rows, folders / "gemma3", processor_kwargs={"size": {"height": 8, "width": 8}})
+    assert corpus.batch([0])["pixel_values"].shape[-1] == 8
     with pytest.raises(ValueError, match=r"takes no sise\. The nearest is size"):
-        read(rows, processor_kwargs={"images_kwargs": {"sise": 8}})
+        read(rows, folders / "gemma3", processor_kwargs={"images_kwargs": {"sise": 8}})

@@ -39,6 +39,7 @@ def test_a_deep_grey_ramp_stays_a_ramp(pixels, kind):
 
 
 def test_a_turned_photo_is_upright():
-    image, tags = Image.new("RGB", (4, 2)), Image.Exif()
+    image = Image.new("RGB", (4, 2))
+    tags = Image.Exif()
     tags[0x0112] = 6  # the orientation
     assert opened(image, "JPEG", exif=tags).shape == (4, 2, 3)

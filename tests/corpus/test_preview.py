@@ -1,4 +1,4 @@
-"""`deepspeed-alst data`."""
+"""This test covers what `deepspeed-alst data` prints."""
 
 import shutil
 

@@ -1,4 +1,4 @@
-"""Which files of a folder or data set are read."""
+"""These tests cover which files of a folder or data set are read."""
 
 import os
 from unittest import mock
@@ -6,6 +6,8 @@ from unittest import mock
 import datasets
 import pytest
 
+from deepspeed_alst.corpus import model_files
+from deepspeed_alst.corpus.encode import Encoder
 from deepspeed_alst.corpus.mixture import corpora
 from deepspeed_alst.corpus.packing import Corpus
 from deepspeed_alst.corpus.sources import Selection
@@ -35,6 +37,7 @@ def folder(tmp_path):
 
 @pytest.fixture
 def same(read):
+    """Returns a function that says whether a corpus has just these rows."""
     return lambda corpus, rows: everything(corpus) == everything(read("expected.jsonl", lines(*rows)))
 
 
@@ -83,7 +86,7 @@ def test_save_to_disk(read, same, tmp_path):
 
 
 def test_a_data_set_on_the_hub(encoder, folder, same, tmp_path):
-    """`datasets` treats a folder as it does a repository, so one stands in for it."""
+    """`datasets` treats a folder as it does a repository, so a folder stands in for the hub."""
     local = str(tmp_path / folder(**{"train.jsonl": lines(*ROWS), "test.jsonl": lines(*HELD_OUT)}))
 
     def served(function):
@@ -137,4 +140,17 @@ def test_a_run_reads_no_output_and_knows_what_is_not_held_out(encoder, folder, t
     with pytest.raises(ValueError, match="--output-dir lies in"):
         both(data / "out")
     training, evaluation = both(data / ".out")
-    assert ["nothing is held out" in each.describe() for each in (training, *evaluation.values())] == [False, True]
+    assert "nothing is held out" not in training.describe()
+    assert "nothing is held out" in evaluation[str(data)].describe()
+
+
+def test_the_model_s_files_are_read_once_for_all_corpora(tmp_path):
+    """For a model on the hub, each reading is a dozen requests."""
+    (tmp_path / "model").mkdir()
+    (tmp_path / "a.jsonl").write_text(lines({"input_ids": [1, 2, 3], "ids": [4, 5, 6]}))
+    encoder = Encoder(str(tmp_path / "model"), 9)
+    with mock.patch.object(model_files, "read_source_files", wraps=model_files.read_source_files) as reading:
+        for source_encoder in (encoder.with_columns({"input_ids": "ids"}), encoder):
+            Corpus([str(tmp_path / "a.jsonl")], source_encoder, 9, tmp_path / "cache")
+        encoder.processor_checksum()
+    assert reading.call_count == 1

@@ -1,17 +1,18 @@
-"""Every chat template that the installed TRL ships: each answer is trained after its own prompt, or is refused."""
+"""With every chat template that the installed TRL ships, each answer is trained after its own prompt, or is refused."""
 
 import copy
 import itertools
 import json
 import re
 from importlib import resources
+from unittest import mock
 
 import pytest
 from tokenizers import AddedToken
 from transformers import AutoTokenizer
 
+from deepspeed_alst.corpus import template
 from deepspeed_alst.corpus.encode import Encoder
-from deepspeed_alst.corpus.template import ChatTemplate
 from tests.corpus.rows import trained
 
 TEMPLATES = {
@@ -19,7 +20,7 @@ TEMPLATES = {
     for file in sorted((resources.files("trl") / "chat_templates").iterdir(), key=lambda file: file.name)
     if file.name.endswith(".jinja")
 }
-# What ends an answer and a tool call, read off the templates. Where a family has a choice, any of them.
+# These tokens end an answer and a tool call in each family, as read off its templates. Some families have a choice.
 STOPS = {
     "cohere": ["<|END_OF_TURN_TOKEN|>"],
     "deepseek": ["<｜end▁of▁sentence｜>"],  # noqa: RUF001
@@ -38,20 +39,53 @@ STOPS = {
     "phi(3|4_mini)": ["<|end|>"],
     "": ["<|im_end|>"],
 }
-BROKEN_CALLS = "deepseek_r1_distill|deepseekv3_v3"  # They end a turn only after its second call.
+# Each family is among these templates, and together they take every branch that any template takes in rendering a
+# chat. The others are mostly revisions of them, and are `extended` cases.
+DISTINCT = {
+    "cohere2",
+    "deepseek_r1_distill_training",
+    "deepseek_r1_distill_v2_training",
+    "deepseekv3_v2",
+    "deepseekv3_v5",
+    "deepseekv4_1_flash",
+    "diffusion_gemma_training",
+    "gemma",
+    "gemma4_v10_training",
+    "glm4moe",
+    "glm5_3",
+    "gptoss",
+    "idefics2",
+    "inkling",
+    "laguna",
+    "lfm2",
+    "llama3_1",
+    "llava_next",
+    "mistral",
+    "muse_spark",
+    "nemotron_3_nano",
+    "olmo3_think",
+    "phi3",
+    "qwen2_5",
+    "qwen3",
+    "qwen3_5_think",
+    "qwen3_coder",
+    "smollm2",
+    "smolvlm",
+}
+BROKEN_CALLS = "deepseek_r1_distill|deepseekv3_v3"  # These end a turn only after its second call.
 
 
 def user(text):
     return {"role": "user", "content": text}
 
 
-def answer(text, **more):
-    return {"role": "assistant", "content": text, **more}
+def answer(text, **fields):
+    return {"role": "assistant", "content": text, **fields}
 
 
-def call(number, **more):
+def call(number, **fields):
     function = {"name": "weather", "arguments": {"city": f'Zürich "{number}" sayCity{number}', "days": 3}}
-    return answer(None, tool_calls=[{"id": f"call0000{number}", "type": "function", "function": function}], **more)
+    return answer(None, tool_calls=[{"id": f"call0000{number}", "type": "function", "function": function}], **fields)
 
 
 def result(number):
@@ -62,9 +96,19 @@ def exchanges(count, reply=lambda n: answer(f"sayAnswer{n} is it.")):
     return [message for n in range(count) for message in (user(f"seenQuestion{n}?"), reply(n))]
 
 
+def tool_steps(count, reasoned=0):
+    """Returns `count` tool calls with their results. The first `reasoned` calls come with reasoning."""
+    messages = []
+    for n in range(count):
+        reasoning = f"sayThought{n}" if n < reasoned else None
+        messages += [call(n % 9, reasoning_content=reasoning), result(n % 9)]
+    return messages
+
+
 PROPERTIES = {"city": {"type": "string", "description": "Where"}, "days": {"type": "integer", "description": "Ahead"}}
 SCHEMA = {"type": "object", "properties": PROPERTIES, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Forecast", "parameters": SCHEMA}}]
+# A word that starts with "say" must be trained on. One that starts with "seen" must be in the prompt and unlabelled.
 CHATS = {
     "plain": exchanges(2),
     "system": [{"role": "system", "content": "seenSystem."}, *exchanges(2)],
@@ -73,23 +117,15 @@ CHATS = {
     "reasoning": exchanges(2, lambda n: answer(f"sayAnswer{n}", reasoning_content=f"sayThought{n}")),
     "think tags": exchanges(2, lambda n: answer(f"<think>\nsayThought{n}\n</think>\n\nsayAnswer{n}")),
     "tools": [user("seenQuestion"), call(1), result(1), answer("sayReport"), *exchanges(1)],
-    "agent": [
-        user("seenTask"),
-        *(
-            each
-            for n in range(6)
-            for each in (call(n, reasoning_content=f"sayThought{n}" * (n < 3) or None), result(n))
-        ),
-        answer("sayDone"),
-        *exchanges(2),
-    ],
+    "agent": [user("seenTask"), *tool_steps(6, reasoned=3), answer("sayDone"), *exchanges(2)],
 }
 
 
 @pytest.fixture(scope="module")
 def encoder(model_folder, tmp_path_factory):
-    """One real vocabulary, with the marks of all templates. It knows no stop token but its own end token."""
-    folder, tokenizer = tmp_path_factory.mktemp("tokenizer"), AutoTokenizer.from_pretrained(model_folder)
+    """Returns an encoder of a real vocabulary with the tokens of all templates added. Its only stop token is `</s>`."""
+    folder = tmp_path_factory.mktemp("tokenizer")
+    tokenizer = AutoTokenizer.from_pretrained(model_folder)
     pattern = r"<[|｜][\w▁]+[|｜]?>|<\w+\|>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]"  # noqa: RUF001
     marks = {
         *re.findall(pattern, "".join(TEMPLATES.values())),
@@ -106,18 +142,20 @@ def encoder(model_folder, tmp_path_factory):
 
 
 def spellings(messages):
-    """The ways in which a program at inference could pass these messages."""
+    """Yields the ways in which a program at inference could pass these messages."""
     for parts, text_arguments, empty, parsed in itertools.product((False, True), repeat=4):
         spelled = copy.deepcopy(messages)
         for message in spelled:
-            if parsed and (found := re.fullmatch(r"<think>\n(.*)\n</think>\n\n(.*)", message["content"] or "")):
-                message["reasoning_content"], message["content"] = found.groups()
+            if parsed and (match := re.fullmatch(r"<think>\n(.*)\n</think>\n\n(.*)", message["content"] or "")):
+                message["reasoning_content"], message["content"] = match.groups()
             if empty:
                 message["content"] = message["content"] or ""
             if parts and message["content"] is not None:
                 message["content"] = [{"type": "text", "text": message["content"]}]
-            for each in message.get("tool_calls", ()) if text_arguments else ():
-                each["function"]["arguments"] = json.dumps(each["function"]["arguments"], ensure_ascii=False)
+            if text_arguments:
+                for tool_call in message.get("tool_calls", ()):
+                    function = tool_call["function"]
+                    function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
         yield spelled
 
 
@@ -133,54 +171,63 @@ def words(prefix, value):
     return re.findall(rf"{prefix}[A-Z][a-z]+\d*", json.dumps(value))
 
 
-def check(encoder, name, messages, tools, kwargs):
+def check_labels(encoder, name, messages, tools, kwargs):
+    """Asserts that each answer is one run of labels, with its stop token, after the tokens of its own prompt."""
     tokenizer = encoder.tokenizer
     runs = trained(encoder, {"messages": messages, "tools": tools, "chat_template_kwargs": kwargs})
-    turns = [at for at, each in enumerate(messages) if each["role"] == "assistant" and each.get("weight", 1)]
-    assert len(runs) == len(turns)
+    answers = [index for index, turn in enumerate(messages) if turn["role"] == "assistant" and turn.get("weight", 1)]
+    assert len(runs) == len(answers)
     stops = next(stops for family, stops in STOPS.items() if re.match(family, name))
-    for at in turns:
-        said, calls = words("say", messages[at]), "tool_calls" in messages[at]
+    for index in answers:
+        said = words("say", messages[index])
+        calls_tool = "tool_calls" in messages[index]
         ((before, text),) = [run for run in runs if said[-1] in run[1]]
         assert sorted(words("say", text.replace("\n", " "))) == sorted(said) and "seen" not in text
         assert text.count("<think>") <= text.count("</think>") <= 1, text
-        assert [stop for stop in stops if text.endswith(stop)] and sum(map(text.count, stops)) == 1, text
-        assert len(stops) == 1 or name.startswith(("olmo", "gemma4_v")) or text.endswith(stops[calls])
-        assert text.count("\\") <= 2 * calls
-        if name == "diffusion_gemma_training" and messages[at - 1]["role"] == "tool":
-            before = before[:-3]  # Its marks leave out a header that its prompt lacks.
-        prompts = renderings(tokenizer, messages[:at], tools=tools, add_generation_prompt=True, **kwargs)
+        assert text.endswith(tuple(stops)) and sum(map(text.count, stops)) == 1, text
+        if len(stops) == 2 and not name.startswith(("olmo", "gemma4_v")):
+            assert text.endswith(stops[1] if calls_tool else stops[0])
+        assert text.count("\\") <= (2 if calls_tool else 0)  # Only the two quotes in a call's argument are escaped.
+        if name == "diffusion_gemma_training" and messages[index - 1]["role"] == "tool":
+            before = before[:-3]  # Its generation blocks leave out a header that its prompt lacks.
+        prompts = renderings(tokenizer, messages[:index], tools=tools, add_generation_prompt=True, **kwargs)
         assert any(tokenizer.encode(prompt, add_special_tokens=False) == before for prompt in prompts)
-        assert words("seen", messages[at - 1])[0] in tokenizer.decode(before)
+        assert words("seen", messages[index - 1])[0] in tokenizer.decode(before)
 
 
 def cannot_show(tokenizer, messages, tools, kwargs):
-    """Whether, however it is spelled, some message is missing from the chat that ends with it or with its answer."""
-    for at, message in enumerate(messages):
+    """Returns whether some message, however it is spelled, is missing from the chat that ends with it."""
+    for index, message in enumerate(messages):
         wanted = words("say", message) + words("seen", message)
-        end = at + 1 + (message["role"] == "system")
+        end = index + 2 if message["role"] == "system" else index + 1  # Many templates fold it into the next message.
         options = {"tools": tools, "add_generation_prompt": message["role"] != "assistant", **kwargs}
         if not any(all(word in text for word in wanted) for text in renderings(tokenizer, messages[:end], **options)):
             return True
     return False
 
 
-@pytest.mark.parametrize("name", TEMPLATES)
+def check_refusal(encoder, name, kind, tools, kwargs, error):
+    """Asserts that a chat was refused for a good reason, and that the error says what to do."""
+    assert kind not in ("plain", "long", "weighted") and "--chat-template" in str(error), kind
+    has_broken_calls = tools and re.match(BROKEN_CALLS, name)
+    assert has_broken_calls or cannot_show(encoder.tokenizer, CHATS[kind], tools, kwargs), f"{kind}: {error}"
+
+
+@pytest.mark.parametrize(
+    "name", [name if name in DISTINCT else pytest.param(name, marks=pytest.mark.extended) for name in TEMPLATES]
+)
 def test_template(encoder, name):
     encoder.tokenizer.chat_template = TEMPLATES[name]
     for kind, messages in CHATS.items():
         tools = TOOLS if kind in ("tools", "agent") else None
         for kwargs in ({}, {"enable_thinking": True, "thinking": True}):
             try:
-                check(encoder, name, messages, tools, kwargs)
-                break
+                check_labels(encoder, name, messages, tools, kwargs)
             except ValueError as error:
-                assert kind not in ("plain", "long", "weighted") and "--chat-template" in str(error), kind
-                if kwargs or "enable_thinking" not in str(error):
-                    assert (tools and re.match(BROKEN_CALLS, name)) or cannot_show(
-                        encoder.tokenizer, messages, tools, kwargs
-                    ), f"{kind}: {error}"
-                    break
+                if not kwargs and "enable_thinking" in str(error) and kind not in ("plain", "long", "weighted"):
+                    continue  # The chat is tried again as the error advises.
+                check_refusal(encoder, name, kind, tools, kwargs, error)
+            break
 
 
 @pytest.mark.parametrize(
@@ -264,18 +311,14 @@ def test_a_template_that_counts_turns_is_followed(encoder):
 
 
 @pytest.mark.parametrize("name", ["smollm2", "qwen2_5_training", "gptoss", "phi3", "glm4moe", "gemma4"])
-def test_work_is_linear_where_history_is_kept(encoder, name, monkeypatch):
-    encoder.tokenizer.chat_template, rendered, render = TEMPLATES[name], [], ChatTemplate.render
-    encoder.encode({"messages": exchanges(1)})
-
-    def counted(self, messages, *args, **kwargs):
-        rendered.append(len(messages))
-        return render(self, messages, *args, **kwargs)
-
-    monkeypatch.setattr(ChatTemplate, "render", counted)
-    steps = [each for n in range(50) for each in (call(n % 9), result(n % 9))]
-    chats = [exchanges(50), *([[user("Go"), *steps, answer("Done")]] if name[:4] not in ("smol", "phi3") else [])]
+def test_work_is_linear_where_history_is_kept(encoder, name):
+    encoder.tokenizer.chat_template = TEMPLATES[name]
+    encoder.encode({"messages": exchanges(1)})  # The template's probes are not counted.
+    chats = [exchanges(50)]
+    if name not in ("smollm2", "phi3"):  # These two have no tool calls.
+        chats.append([user("Go"), *tool_steps(50), answer("Done")])
     for messages in chats:
-        rendered.clear()
-        assert len(encoder.encode({"messages": messages}).documents) == 1
-        assert sum(rendered) < 12 * len(messages)
+        with mock.patch.object(template, "render_jinja_template", wraps=template.render_jinja_template) as render:
+            assert len(encoder.encode({"messages": messages}).documents) == 1
+        rendered_chats = [rendering.args[0][0] for rendering in render.call_args_list]
+        assert len(messages) < sum(map(len, rendered_chats)) < 12 * len(messages)

@@ -2,17 +2,18 @@
 
 import argparse
 import copy
-import functools
 import random
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 from tokenizers import AddedToken
-from transformers import AutoTokenizer
+from transformers import LlamaTokenizer
 
 from deepspeed_alst.corpus import build, tokens
-from deepspeed_alst.corpus.encode import DataOptions, Encoder
+from deepspeed_alst.corpus.encode import Encoder
+from deepspeed_alst.corpus.options import DataOptions
 from deepspeed_alst.corpus.tokens import Tokens
 from tests.corpus.rows import CHAT, everything, lines, trained
 
@@ -42,70 +43,87 @@ TEXTS = {
 }
 
 
-@functools.cache
-def sentencepiece(model):
-    """As Llama 2's: a space is added before a text, and there is a start token."""
-    from transformers import LlamaTokenizer
-
+@pytest.fixture(scope="module")
+def tokenizers(encoder):
+    """Returns a byte-level tokenizer, and one like Llama 2's, which adds a space before a text and a start token."""
     pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
-    tokenizer = LlamaTokenizer(vocab={piece: at for at, piece in enumerate(pieces)}, add_bos_token=True)
-    return tokenizer.train_new_from_iterator([*" ".join(TEXTS.values()).split(" "), "\n", "0"], 900)
+    untrained = LlamaTokenizer(vocab={piece: index for index, piece in enumerate(pieces)}, add_bos_token=True)
+    sentencepiece = untrained.train_new_from_iterator([*" ".join(TEXTS.values()).split(" "), "\n", "0"], 900)
+    return {"bytes": encoder.tokenizer, "sentencepiece": sentencepiece}
+
+
+@pytest.fixture(scope="module", params=["bytes", "sentencepiece"])
+def tokenizer(request, tokenizers):
+    return tokenizers[request.param]
+
+
+@pytest.fixture(scope="module")
+def wrapped(tokenizer):
+    return Tokens(tokenizer)
+
+
+@pytest.fixture(scope="module")
+def encoder_with_marks(tokenizer, tmp_path_factory):
+    """Returns an encoder whose tokenizer has special tokens that swallow the spaces after or before them."""
+    tokenizer = copy.deepcopy(tokenizer)
+    marks = {"<|bot|>": {"rstrip": True}, "<|end|>": {"lstrip": True}, "<|plain|>": {}}
+    tokenizer.add_tokens([AddedToken(mark, special=True, normalized=False, **how) for mark, how in marks.items()])
+    folder = tmp_path_factory.mktemp("tokenizer")
+    tokenizer.save_pretrained(folder)
+    return Encoder(str(folder), len(tokenizer))
 
 
 @pytest.mark.parametrize("name", TEXTS)
-@pytest.mark.parametrize("make", [AutoTokenizer.from_pretrained, sentencepiece], ids=["bytes", "sentencepiece"])
-def test_pieces_have_the_tokens_of_the_whole(encoder, make, name):
-    tokenizer, text = make(encoder.model), TEXTS[name]
-    ours = Tokens(tokenizer)
-    pieces = list(ours.pieces([text[:999], text[999:]], 50))
+def test_pieces_have_the_tokens_of_the_whole(tokenizer, wrapped, name):
+    text = TEXTS[name]
+    assert len(text) > tokens._PIECE_SIZE
+    pieces = list(wrapped.split_stream([text[:999], text[999:]], 50))
     assert "".join(pieces) == text and len(pieces) > 40
     for parse in (False, True):
         expected = tokenizer.encode(text, add_special_tokens=False, split_special_tokens=not parse, verbose=False)
-        assert [each for at, piece in enumerate(pieces) for each in ours.ids(piece, parse, at > 0)] == expected
-        assert ours.ids(text, parse).tolist() == expected and len(text) > tokens._PIECE
+        ids_of_pieces = [wrapped.ids(piece, parse, continues=index > 0) for index, piece in enumerate(pieces)]
+        assert np.concatenate(ids_of_pieces).tolist() == expected
+        assert wrapped.ids(text, parse).tolist() == expected
 
 
 @pytest.mark.parametrize("parse", [False, True])
-def test_there_is_one_start_token(encoder, tmp_path, parse):
-    tokenizer = sentencepiece(encoder.model)
+def test_there_is_one_start_token(tokenizers, tmp_path, parse):
+    tokenizer = tokenizers["sentencepiece"]
     tokenizer.save_pretrained(tmp_path)
-    mine = Encoder(str(tmp_path), len(tokenizer), DataOptions(parse_special_tokens=parse))
+    encoder = Encoder(str(tmp_path), len(tokenizer), DataOptions(parse_special_tokens=parse))
     for text in ("it", "<s>it</s>"):
-        ids = mine.encode({"text": text}).documents[0][:, 0].tolist()
+        ids = encoder.encode({"text": text}).documents[0][:, 0].tolist()
         assert ids.count(tokenizer.bos_token_id) == ids.count(tokenizer.eos_token_id) == 1
         assert (ids[0], ids[-1]) == (tokenizer.bos_token_id, tokenizer.eos_token_id)
 
 
 @pytest.mark.parametrize("header", ["[/INST]", "[/INST] ", "Answer:\n", "<|bot|>\n", "<|bot|>", "<|plain|>", "it"])
-@pytest.mark.parametrize("make", [AutoTokenizer.from_pretrained, sentencepiece], ids=["bytes", "sentencepiece"])
-def test_each_answer_follows_the_tokens_of_its_prompt_alone(encoder, tmp_path, make, header):
-    """Also where a prompt's end and an answer's start would merge, or a mark swallows spaces."""
-    tokenizer, generator = copy.deepcopy(make(encoder.model)), random.Random(0)
-    marks = {"<|bot|>": {"rstrip": True}, "<|end|>": {"lstrip": True}, "<|plain|>": {}}
-    tokenizer.add_tokens([AddedToken(mark, special=True, normalized=False, **how) for mark, how in marks.items()])
+def test_each_answer_follows_the_tokens_of_its_prompt_alone(encoder_with_marks, header):
+    """This holds also where a prompt's end and an answer's start would merge, or a special token swallows spaces."""
+    tokenizer = encoder_with_marks.tokenizer
     tokenizer.chat_template = (
         "{% for m in messages %}{% if m.role == 'user' %}Q {{ m.content }}HEADER"
         "{% else %}{{ m.content }}<|end|>{% endif %}{% endfor %}"
     ).replace("HEADER", f"{{{{ {header!r} }}}}")
-    tokenizer.save_pretrained(tmp_path)
-    mine = Encoder(str(tmp_path), len(tokenizer))
+    generator = random.Random(0)
     for _ in range(20):
         texts = ["".join(generator.choices(WORDS[:-2], k=4)) + "x" for _ in range(12)]
-        chat = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
-        runs = sorted(trained(mine, {"messages": chat}), key=lambda run: len(run[0]))
+        chat = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 6, texts, strict=True)]
+        runs = sorted(trained(encoder_with_marks, {"messages": chat}), key=lambda run: len(run[0]))
         assert len(runs) == 6
         for turn, (before, text) in enumerate(runs):
             assert before == tokenizer.apply_chat_template(chat[: 2 * turn + 1])["input_ids"]
             assert text.strip() == texts[2 * turn + 1].strip() + "<|end|>"
 
 
-def test_workers_keep_order_and_findings(read, encoder, tmp_path):
+def test_workers_keep_order_and_warnings(read, encoder, tmp_path):
     rows = [{"text": f"row {n} <|im_end|>"} if n % 2 else {"messages": CHAT * (1 + n % 7)} for n in range(60)]
     (tmp_path / "set").mkdir()
     (tmp_path / "set/a.txt").write_text(CODE)
     (tmp_path / "set/b.jsonl").write_text(lines(*rows[:30], {"bad": 1}, *rows[30:]))
     alone = read("set", max_length=10**5, skip_bad_rows=True)
-    with mock.patch.object(build, "_BATCH", 500), mock.patch("os.sched_getaffinity", lambda _: {0, 1}, create=True):
+    two_cores = mock.patch("os.sched_getaffinity", lambda _: {0, 1}, create=True)
+    with mock.patch.object(build, "_JOB_SIZE", 500), two_cores:
         shared = read("set", max_length=10**5 + 1, skip_bad_rows=True)
         with pytest.raises(ValueError, match=r"b\.jsonl, line 31"):
             read("set")

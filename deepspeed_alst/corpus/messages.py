@@ -49,7 +49,7 @@ def read_message(raw: Any) -> Message:
     """Returns a row's message as a `Message`, or raises `ValueError` if it is malformed."""
     if not isinstance(raw, dict) or not isinstance(raw.get("role") or raw.get("from"), str):
         raise ValueError("messages must be a list of objects with role and content, or with from and value")
-    message: Message = {_SHAREGPT_KEYS.get(key, key): value for key, value in raw.items() if value is not None}
+    message: Message = {_SHAREGPT_KEYS.get(key) or key: value for key, value in raw.items() if value is not None}
     raw_role = message["role"].strip().lower()
     message["role"] = _ROLE_ALIASES.get(raw_role, raw_role)
     if len(message) == 2 and isinstance(message.get("content"), str) and raw_role != "function_call":

@@ -1,4 +1,4 @@
-"""Checking the arguments of a model call, and taking this rank's part of them."""
+"""This rank's shard of the arguments of a model call."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,215 +6,176 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.modeling_utils import slice_logits_to_keep
 
 from deepspeed_alst.activations.plan import TowerNeed
 from deepspeed_alst.attention.sharded import TwoWay
-from deepspeed_alst.batch.documents import BOUNDARY_KEYS, IGNORE, MEDIA, Documents, find_documents, like
+from deepspeed_alst.batch.documents import Documents, find_documents, like
 from deepspeed_alst.batch.layout import Layout
 from deepspeed_alst.config import Settings
-from deepspeed_alst.models.checks.stand_ins import is_plain
+from deepspeed_alst.models.labels import Labels, check_token_ids, read_class_labels, read_token_labels, vocabulary_of
+from deepspeed_alst.models.options import pass_through_options
 from deepspeed_alst.models.queries import QUERY, TeacherQuery, TokenQuery
-from deepspeed_alst.models.state import Findings
-from deepspeed_alst.models.structure.parts import HeadKind
+from deepspeed_alst.models.state import ModelState
+from deepspeed_alst.models.structure.parts import HeadKind, padding_id_of
 from deepspeed_alst.models.vision.image_masks import ImageMasks
-from deepspeed_alst.models.vision.media import TOKEN_TYPES
+from deepspeed_alst.models.vision.media import TOKEN_TYPES, Media
 from deepspeed_alst.models.vision.rope_axes import rope_positions
 from deepspeed_alst.models.vision.tower import Tower
 from deepspeed_alst.parallel.groups import Topology
-from deepspeed_alst.trees import Opaque, tensors_in, with_tensors
-from deepspeed_alst.upstream.deepspeed import whole_shape
-from deepspeed_alst.upstream.torch import tree_leaves
-
-_CONSUMED = (
-    *("input_ids", "inputs_embeds", "attention_mask", "position_ids", *BOUNDARY_KEYS),
-    *("labels", "shift_labels", "ignore_index", "num_items_in_batch", "logits_to_keep", "return_dict", "use_cache"),
-)
 
 
 class ShardedInputs:
-    """One call's batch, as this rank's shard. Building it runs no collective."""
+    """`ShardedInputs` hold one call's batch as this rank sees it. Building them checks it, and runs no collective.
+
+    Attributes:
+        findings: What is known about the model in its present state.
+        query: What the caller asks for in place of logits, if anything.
+        layout: Which rank has which of the batch's tokens.
+        tower: The model's vision tower, if it has one.
+        media: The batch's images and videos, by modality.
+        runs_tower: Whether the tower runs in this pass. It must also run where only other replicas have media.
+        positions: Each token's position in its document, `[1, shard]`.
+        last_position: The largest position in the whole batch, on any rotary axis.
+        token_types: The whole batch's token types, `[batch, seq]`, by the name of their argument.
+        two_way: The runs of image tokens that attend to each other in both directions.
+        options: The arguments that are not sharded.
+        kwargs: All arguments for the model's own forward on this shard.
+        labels: What the head is to compute.
+    """
 
     def __init__(
         self,
         model: PreTrainedModel,
-        findings: Findings,
+        state: ModelState,
         call: Mapping[str, Any],
-        named: set[str],
+        parameter_names: set[str],
         topology: Topology,
         settings: Settings,
     ) -> None:
-        self.findings = findings
-        call = {key: value for key, value in call.items() if value is not None}
-        if "pixel_values_images" in call:  # Video-LLaVA's processor still uses this older name.
-            call["pixel_values"] = call.pop("pixel_values_images")
-        self.query: TokenQuery | TeacherQuery | None = call.pop(QUERY, None)
-        if isinstance(self.query, TokenQuery) and self.query.labels is not None:
-            call["labels"] = self.query.labels
+        """`call` holds the call's arguments by name, and `parameter_names` are those that `forward` declares."""
+        self.findings = state.findings.current(model)
+        self.query: TokenQuery | TeacherQuery | None = call.get(QUERY)
+        call = _normalized(call)
         documents = find_documents(call)
-        self.layout = layout = Layout(documents, topology)
+        self.layout = Layout(documents, topology)
         self.device = next(model.get_input_embeddings().parameters()).device
 
-        self.tower, self.two_way = findings.get("tower", lambda: Tower.of(model)), TwoWay()
-        self.media = self.tower.read(call, documents, settings.allow_unverified_model) if self.tower else {}
-        self.runs_tower = bool(self.media)  # It must also run where only other replicas have media.
+        self.tower = self.findings.get("tower", lambda: Tower.of(model))
+        self.media: dict[str, Media] = {}
+        if self.tower:
+            self.media = self.tower.read_media(call, documents, settings.allow_unverified_model, state.splits_frames)
+        self.runs_tower = bool(self.media)
+        self.two_way = TwoWay()
 
-        self.positions = layout.shard(documents.positions).to(self.device)
-        self.token_types = {key: like(call[key], layout.real, key) for key in TOKEN_TYPES if key in named & {*call}}
-        shards = {key: layout.shard(value) for key, value in self.token_types.items()} | self._tokens(model, call)
-        shards["position_ids"] = self._positions(call, documents)
-        taken = {*shards, *(self.tower.arguments() if self.tower else ())}
-        self.options = _options(model, {key: value for key, value in call.items() if key not in taken}, named)
-        self.kwargs = {key: shard.to(self.device) for key, shard in shards.items()} | self.options
+        self.token_types: dict[str, Tensor] = {}
+        for name in TOKEN_TYPES:
+            if name in call and name in parameter_names:
+                self.token_types[name] = like(call[name], self.layout.real, name)
+        shards = {name: self.layout.shard(types) for name, types in self.token_types.items()}
+        shards |= self._shard_tokens(model, call)
 
-        self.kept_slots: Any = None  # Those that get logits, unless all do.
-        self.targets = self.weights = torch.empty(0)
-        self.count, self.divisor, self.has_labels = 0, call.get("num_items_in_batch"), False
-        self.class_labels: Tensor | None = None
-        self.padding_id = getattr(model.config.get_text_config(), "pad_token_id", None)
-        parts = findings.parts
-        if parts.head_kind is HeadKind.LANGUAGE:
-            vocabulary = findings.get("vocabulary", lambda: _vocabulary(parts.head))
-            self._read_targets(call, documents, settings.loss_reduction, vocabulary)
-        elif self.query is not None:
-            raise ValueError(f"{type(model).__name__} has no language-model head, so no logits for each token.")
-        elif parts.head_kind is not HeadKind.NONE:
-            self._read_classes(call, documents, parts.head_kind)
-
-    def _tokens(self, model: PreTrainedModel, call: Mapping[str, Any]) -> dict[str, Tensor]:
-        if "input_ids" not in call:
-            return {"inputs_embeds": self.layout.shard(call["inputs_embeds"])}
-        ids, is_text = call["input_ids"].cpu(), self.layout.real.clone()
-        for media in self.media.values():  # A placeholder may lie past the vocabulary.
-            is_text.view(-1)[media.slots] = False
-        _check_range(ids[is_text], "input_ids", getattr(model.get_input_embeddings(), "num_embeddings", None), "")
-        return {"input_ids": self.layout.shard(ids)}
-
-    def _positions(self, call: Mapping[str, Any], documents: Documents) -> Tensor:
-        """`[1, shard]`, or `[axes, 1, shard]`. It also sets `last_position`."""
-        axes = call.get("position_ids")
-        if axes is None or axes.dim() != 3:
-            axes = rope_positions(self.tower, call, documents) if self.tower and self.media else None
-        self.last_position = int((documents.positions if axes is None else axes).max())
+        self.positions = self.layout.shard(documents.positions).to(self.device)
+        axes = self._rotary_axes(call, documents)
         if axes is None:
-            return self.positions
-        like(axes[0], documents.real, "Each axis of position_ids")
-        return self.layout.shard(axes.cpu().movedim(0, -1)).movedim(-1, 0).contiguous()
+            self.last_position = int(documents.positions.max())
+            shards["position_ids"] = self.positions
+        else:
+            self.last_position = int(axes.max())
+            shards["position_ids"] = self._shard_axes(axes)
 
-    def attend_two_ways(self, argument: str, masks: ImageMasks) -> None:
-        """The attention takes this argument's token types, and the model does not, as it would build a mask."""
-        del self.kwargs[argument]
-        self.two_way = TwoWay(self.layout.runs(self.token_types[argument] != 0), masks.layers)
-        if (longest := max(map(len, self.two_way.runs), default=0)) > masks.longest:
-            raise ValueError(
-                f"An image of {longest} tokens would see past the model's sliding window of {masks.longest}, which "
-                "cannot be sharded. Have the processor make fewer tokens of an image."
-            )
+        handled = set(shards)
+        if self.tower:
+            handled |= self.tower.media_arguments()
+        other_arguments = {name: value for name, value in call.items() if name not in handled}
+        self.options = pass_through_options(model, other_arguments, parameter_names)
+        self.kwargs = {name: shard.to(self.device) for name, shard in shards.items()} | self.options
+
+        self.labels = self._read_labels(model, call, documents, settings.loss_reduction)
+
+    @property
+    def has_labels(self) -> bool:
+        """Tells whether the call gave a language model labels for its tokens."""
+        return self.labels.tokens is not None
+
+    @property
+    def kept_slots(self) -> Tensor | None:
+        """Returns the slots of the tokens that get logits, `[batch, kept]`, or None if all tokens do."""
+        return self.labels.kept_slots
 
     def tower_need(self) -> TowerNeed:
-        """This rank's."""
-        group, patches, encoded, owned = self.layout.topology.sequence, list[int](), 0, 0
-        for media in self.media.values():
-            mine = [media.patches[item] for item in media.share(group.rank, group.size)]
-            patches, encoded = patches + mine, encoded + len(media.slots) * sum(mine) // sum(media.patches)
-            owned += int((self.layout.owners(media.slots) == group.rank).sum())
+        """Returns the memory that the vision tower needs on this rank."""
         if not (self.tower and self.media):
             return TowerNeed()
-        return self.tower.need(sum(patches), max(patches, default=0), max(encoded, owned))
+        return self.tower.need_on_rank(self.media.values(), self.layout)
 
-    def _read_targets(self, call: dict[str, Any], documents: Documents, reduction: str, vocabulary: int | None) -> None:
-        layout = self.layout
-        kept = slice_logits_to_keep(layout.all_slots()[..., None], _on_cpu(call.get("logits_to_keep", 0)))[..., 0]
-        self.has_labels = "labels" in call or "shift_labels" in call
-        if self.has_labels:
-            if kept.shape != documents.real.shape:
-                raise ValueError("logits_to_keep cannot be combined with labels. Set unwanted labels to -100 instead.")
-            targets = documents.targets(call)
-            _check_range(targets[targets != IGNORE], "labels", vocabulary, ", or -100 to skip")
-            weights, self.count = documents.weights(targets, reduction)
-            self.targets, self.weights = layout.shard(targets, IGNORE)[0], layout.shard(weights)[0]
-        if self.count and self.divisor is not None and not self.divisor > 0:
-            raise ValueError(f"num_items_in_batch is {self.divisor}, but this batch alone has {self.count} labels.")
-        if kept.shape != documents.real.shape or not torch.equal(kept, layout.all_slots()):
-            self.kept_slots = kept
+    def attend_two_ways(self, argument: str, masks: ImageMasks) -> None:
+        """Lets the tokens of an image see each other in both directions, as the token types under `argument` say.
 
-    def _read_classes(self, call: dict[str, Any], documents: Documents, kind: HeadKind) -> None:
-        if "labels" in call:
-            self.class_labels = call["labels"].to(self.device)
-        if kind is HeadKind.POOLED:
-            self.kept_slots = documents.last_tokens(call.get("input_ids"), self.padding_id)
-        elif "labels" in call:
-            documents.check_padding(like(call["labels"], documents.real, "labels"))
-
-    def text_call(self, ids: Tensor, positions: Tensor) -> dict[str, Any]:
-        """The arguments of a call like this one on other tokens, `[1, tokens]`."""
-        types = {key: torch.zeros_like(ids) for key in TOKEN_TYPES if key in self.kwargs.keys() - self.options}
-        labels = {"labels": ids} if self.has_labels and self.query is None else {}
-        return {"input_ids": ids, "position_ids": positions, **types, **labels, **self.options}
-
-
-class _Unsharded(Opaque):
-    """Stands in for a tensor that no sharder knows. It may be a user's own column, so only using it is an error."""
-
-    argument: str
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        used = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls))
-        raise _cannot_shard(used.argument)
-
-
-def _unsharded(argument: str) -> Tensor:
-    stand_in = torch.empty(0).as_subclass(_Unsharded)
-    stand_in.argument = argument
-    return stand_in
-
-
-def _cannot_shard(argument: str) -> ValueError:
-    return ValueError(f"The argument {argument} cannot be sharded. Remove it from the batch.")
-
-
-def _options(model: PreTrainedModel, call: Mapping[str, Any], named: set[str]) -> dict[str, Any]:
-    """The arguments that are passed on unchanged."""
-    if call.get("output_attentions", getattr(model.config, "output_attentions", False)):
-        raise ValueError("output_attentions needs a sequence-by-sequence matrix, which is never built. Turn it off.")
-    options = {"use_cache": False, "return_dict": True}
-    if "skip_logits" in named:  # Liger-Kernel's forward would compute the loss on this shard alone.
-        options["skip_logits"] = False
-    for key, value in call.items():
-        holds_tensor = bool(tensors_in(value))
-        if key in _CONSUMED or key in options:
-            continue
-        if holds_tensor and MEDIA.search(key):
+        Our attention takes these token types. The model does not get them, as it would build a mask from them.
+        """
+        del self.kwargs[argument]
+        self.two_way = TwoWay(self.layout.runs(self.token_types[argument] != 0), masks.layers)
+        longest_image = max(map(len, self.two_way.runs), default=0)
+        if longest_image > masks.max_image_tokens:
             raise ValueError(
-                f"{key} cannot be sharded. Audio and cross-attention are refused, and images need a model from "
-                "AutoModelForImageTextToText."
+                f"An image of {longest_image} tokens would see past the model's sliding window of "
+                f"{masks.max_image_tokens}, which cannot be sharded. Have the processor make fewer tokens of an image."
             )
-        if holds_tensor and key in named:
-            raise _cannot_shard(key)
-        options[key] = with_tensors(value, [_unsharded(key) for _ in tensors_in(value)]) if holds_tensor else value
-    return options
+
+    def trial_arguments(self, ids: Tensor, positions: Tensor) -> dict[str, Any]:
+        """Returns the arguments of a call like this one on other text. `ids` and `positions` are `[1, tokens]`."""
+        arguments = {"input_ids": ids, "position_ids": positions}
+        for name in self.token_types:
+            if name in self.kwargs:
+                arguments[name] = torch.zeros_like(ids)
+        if self.has_labels and self.query is None:
+            arguments["labels"] = ids
+        return arguments | self.options
+
+    def _shard_tokens(self, model: PreTrainedModel, call: Mapping[str, Any]) -> dict[str, Tensor]:
+        if "input_ids" not in call:
+            return {"inputs_embeds": self.layout.shard(call["inputs_embeds"])}
+        ids = call["input_ids"].cpu()
+        is_text = self.layout.real.clone()
+        for media in self.media.values():  # A placeholder's id may lie past the vocabulary.
+            is_text.view(-1)[media.slots] = False
+        check_token_ids(ids[is_text], "input_ids", getattr(model.get_input_embeddings(), "num_embeddings", None))
+        return {"input_ids": self.layout.shard(ids)}
+
+    def _rotary_axes(self, call: Mapping[str, Any], documents: Documents) -> Tensor | None:
+        """Returns the whole batch's positions as `[axes, batch, seq]`, or None if they have only one axis."""
+        given = call.get("position_ids")
+        if given is not None and given.dim() == 3:
+            return given
+        if self.tower and self.media:
+            return rope_positions(self.tower, call, documents)
+        return None
+
+    def _shard_axes(self, axes: Tensor) -> Tensor:
+        """Turns `[axes, batch, seq]` into this rank's `[axes, 1, shard]`."""
+        like(axes[0], self.layout.real, "Each axis of position_ids")
+        return self.layout.shard(axes.cpu().movedim(0, -1)).movedim(-1, 0).contiguous()
+
+    def _read_labels(
+        self, model: PreTrainedModel, call: Mapping[str, Any], documents: Documents, reduction: str
+    ) -> Labels:
+        parts = self.findings.parts
+        if parts.head_kind is HeadKind.LANGUAGE:
+            vocabulary = self.findings.get("vocabulary", lambda: vocabulary_of(parts.head))
+            return read_token_labels(call, documents, self.layout, reduction, vocabulary)
+        if self.query is not None:
+            raise ValueError(f"{type(model).__name__} has no language-model head, so no logits for each token.")
+        if parts.head_kind is HeadKind.NONE:
+            return Labels()
+        return read_class_labels(call, documents, parts.head_kind, padding_id_of(model), self.device)
 
 
-def _vocabulary(head: torch.nn.Module) -> int | None:
-    """PEFT gives a tied copy of the head its sizes in the wrong order, so the weight is asked where it is plain."""
-    # ZeRO-3 would gather a weight that is looked up by name.
-    weight = next((each for each in head.parameters() if len(whole_shape(each)) == 2), None)
-    if weight is not None and is_plain(weight) and hasattr(head, "out_features"):
-        return whole_shape(weight)[0]
-    return getattr(head, "out_features", None)
-
-
-def _check_range(ids: Tensor, name: str, vocabulary: int | None, also: str) -> None:
-    if ids.is_floating_point():
-        raise ValueError(f"{name} must hold integers, not {ids.dtype}.")
-    outside = ids[(ids < 0) | (ids >= (vocabulary or torch.inf))]
-    if len(outside):
-        raise ValueError(
-            f"{name} holds {int(outside[0])}, outside the model's vocabulary of {vocabulary}. Use ids from 0 up{also}, "
-            "and check that the tokenizer belongs to this model."
-        )
-
-
-def _on_cpu(value: Any) -> Any:
-    return value.cpu() if isinstance(value, Tensor) else value
+def _normalized(call: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the call without its query and its arguments that are None. Labels of the query become the call's."""
+    arguments = {name: value for name, value in call.items() if value is not None}
+    if "pixel_values_images" in arguments:  # Video-LLaVA's processor still uses this older name.
+        arguments["pixel_values"] = arguments.pop("pixel_values_images")
+    query = arguments.pop(QUERY, None)
+    if isinstance(query, TokenQuery) and query.labels is not None:
+        arguments["labels"] = query.labels
+    return arguments

@@ -1,4 +1,7 @@
-"""What a prepared language model can be asked in place of its logits, by the argument `token_query`."""
+"""Queries, which ask a prepared language model for something other than its logits.
+
+A caller passes a query to the model as the keyword argument that `QUERY` names.
+"""
 
 from dataclasses import dataclass
 
@@ -12,10 +15,15 @@ QUERY = "token_query"
 
 @dataclass(frozen=True)
 class TokenQuery:
-    """The model's `logits` are then `[batch, seq, columns]`: `function` at each position that predicts a label.
+    """A `TokenQuery` asks for a function of the logits at each position that predicts a label.
 
-    `labels` are for a caller that cannot pass them to the model. A `function` that is not ours `may_fail`: it then has
-    one column, and its error is raised on every rank.
+    The model's output then has the function's results, `[batch, seq, columns]`, as its `logits`.
+
+    Attributes:
+        function: It takes a tile's logits, its targets and any teacher's logits, and returns `[tokens, columns]`.
+        teacher: The answer to a `TeacherQuery`, if `function` takes a teacher's logits.
+        labels: The batch's labels, for a caller that cannot pass them to the model itself.
+        may_fail: The function is a user's. It must then return one column, and its error is raised on every rank.
     """
 
     function: PerToken
@@ -26,7 +34,10 @@ class TokenQuery:
 
 @dataclass
 class TeacherQuery:
-    """The model runs on the shards of `topology`, makes no logits, and leaves its `answer` here."""
+    """A `TeacherQuery` asks a teacher to run on its student's shards, which `topology` gives, and make no logits.
+
+    The teacher leaves its head and its last hidden states in `answer`.
+    """
 
     topology: Topology
     answer: Teacher | None = None

@@ -1,4 +1,4 @@
-"""What a prepared model keeps from batch to batch, and telling when its modules have changed."""
+"""What a prepared model keeps from batch to batch, and how it notices that its modules have changed."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
@@ -17,67 +17,89 @@ from deepspeed_alst.upstream.deepspeed import is_zero_hook
 from deepspeed_alst.upstream.torch import global_hooks, hook_tables, modules_in, own_weights
 
 _Finding = TypeVar("_Finding")
-_MOST_STATES = 16  # as some programs make new hooks at every step
+_MAX_CACHED_STATES = 16  # The cache needs a limit, as some programs make new hooks at every step.
 
 
 class Findings:
-    """What has been learned of a model in one state: with these modules, forwards, hooks, modes and trained weights.
+    """`Findings` memoize what checks and traces have learned about a model in one state.
 
-    `weights` has each weight's `requires_grad` and dtype.
+    A state is one set of modules, forwards, hooks, training modes and trained weights. `weights` holds the
+    `requires_grad` and the dtype of each of the `parameters`.
     """
 
     def __init__(self, model: PreTrainedModel, parameters: Sequence[nn.Parameter], weights: Hashable) -> None:
-        self.parts, self.parameters, self.weights = find_parts(model), parameters, weights
+        self.parts = find_parts(model)
+        self.parameters = parameters
+        self.weights = weights
         self._known: dict[Hashable, Any] = {}
 
     def get(self, question: Hashable, find: Callable[[], _Finding]) -> _Finding:
         """Returns `find()`, which is called once for each question with gradients on, and once with them off."""
-        key = question, torch.is_grad_enabled()
+        key = (question, torch.is_grad_enabled())
         if key not in self._known:
             self._known[key] = find()
         return self._known[key]
 
 
 class FindingsCache:
+    """A `FindingsCache` keeps the `Findings` of a model's recent states, such as training and evaluation."""
+
     def __init__(self) -> None:
-        self._members: list[int] = []
+        self._members: list[nn.Module | nn.Parameter] = []  # Holding them keeps their ids from being used again.
+        self._member_ids: list[int] = []
         self._by_state: OrderedDict[Hashable, Findings] = OrderedDict()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "FindingsCache":
         return FindingsCache()
 
     def current(self, model: PreTrainedModel) -> Findings:
-        """Walks the model once. Its own hooks and replaced forward lie outside its code, and do not count."""
+        """Returns the findings of the model's present state. This runs in every pass, so it walks the model once."""
         modules = modules_in(model)
         parameters = [weight for module in modules for weight in own_weights(module)]
-        if (members := [id(each) for each in (*modules, *parameters)]) != self._members:
-            # They are held, so that no id is used again.
-            self._members, self._held = members, (modules, parameters)
-            self._by_state.clear()
+        self._clear_if_members_changed([*modules, *parameters])
+
         weights = tuple((weight.requires_grad, weight.dtype) for weight in parameters)
-        state = type(model).forward, model.training, *global_hooks(), *map(_state_of, modules[1:]), weights
-        if (findings := self._by_state.get(state)) is None:
-            findings = self._by_state[state] = Findings(model, parameters, weights)
-            if len(self._by_state) > _MOST_STATES:
+        # The hooks and the replaced forward of the model itself lie outside a sharded pass, so they do not count.
+        submodule_states = map(_state_of, modules[1:])
+        state = (type(model).forward, model.training, *global_hooks(), *submodule_states, weights)
+        findings = self._by_state.get(state)
+        if findings is None:
+            findings = Findings(model, parameters, weights)
+            self._by_state[state] = findings
+            if len(self._by_state) > _MAX_CACHED_STATES:
                 self._by_state.popitem(last=False)
         return findings
+
+    def _clear_if_members_changed(self, members: list[nn.Module | nn.Parameter]) -> None:
+        member_ids = [id(member) for member in members]
+        if member_ids != self._member_ids:
+            self._members = members
+            self._member_ids = member_ids
+            self._by_state.clear()
 
 
 @dataclass
 class ModelState:
+    """A `ModelState` holds everything of a prepared model that outlasts a pass."""
+
     kernels: KernelChoice
     copier: Copier = field(default_factory=Copier)
     norms: FusedNorms = field(default_factory=FusedNorms)
     findings: FindingsCache = field(default_factory=FindingsCache)
-    gathers_mixers: bool = False  # as the token-wise check found code in one that mixes tokens
-    masks_follow_plan: bool = False  # for runs that began when dropout masks did
+    # Mixers run on the gathered sequence, as the token-wise check found code in one of them that mixes tokens.
+    gathers_mixers: bool = False
+    # Dropout masks depend on the plan. A run that resumes from a checkpoint of a version that drew them so sets this.
+    masks_follow_plan: bool = False
+    # The forms of scan for which Triton's autotuners have run.
     tuned_scans: set[Hashable] = field(default_factory=set)
+    # Whether the tower encodes the frames of a video apart. None asks the family table, and the verifier tries both.
+    splits_frames: bool | None = None
 
 
-def other_hooks(module: nn.Module) -> dict[int, Any]:
-    """Returns the module's hooks that are not ZeRO-3's."""
+def hooks_except_zero3(module: nn.Module) -> dict[int, Any]:
+    """Returns the module's hooks, other than those of ZeRO-3, by the ids of their handles."""
     return {key: hook for table in hook_tables(module) for key, hook in table.items() if not is_zero_hook(hook)}
 
 
 def _state_of(module: nn.Module) -> Hashable:
-    return type(module).forward, vars(module).get("forward"), module.training, *other_hooks(module)
+    return (type(module).forward, vars(module).get("forward"), module.training, *hooks_except_zero3(module))

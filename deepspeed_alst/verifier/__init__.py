@@ -1,1 +1,1 @@
-"""Checking on CPU that a shrunken model trains exactly. It may import `runtime` and all above."""
+"""Checking on CPU ranks that a shrunken copy of a model trains exactly like plain transformers."""

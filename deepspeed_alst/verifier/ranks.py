@@ -1,4 +1,4 @@
-"""Local ranks that stay up between calls, since starting one costs far more than a tiny model does."""
+"""Local ranks that stay up between calls, since starting a rank costs far more than running a tiny model."""
 
 import gc
 import multiprocessing
@@ -8,59 +8,79 @@ import time
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 
 class RankError(Exception):
-    """A call failed. `errors` has each rank's exception as text, or None where it returned."""
+    """A call failed on some ranks. `errors` has each rank's exception as text, or None if that rank returned."""
 
     def __init__(self, errors: list[str | None], details: str) -> None:
         super().__init__(details)
         self.errors = errors
 
 
+class _Reply(NamedTuple):
+    """A `_Reply` holds a rank's `result` of one call, or the `error` that it raised, with the traceback."""
+
+    result: Any = None
+    error: str | None = None
+    traceback: str = ""
+
+
+_NO_ANSWER = _Reply(error="no answer")
+
+
+class _Worker(NamedTuple):
+    process: Any
+    pipe: Connection
+
+
 class Ranks:
-    """`size` gloo ranks, on the CPU or sharing one card. They start on first use, and after a hang or a crash."""
+    """`Ranks` are `size` local processes in one gloo group. They run on the CPU, or with `cuda` share one GPU.
+
+    The processes start at the first call, and start again after a hang or a crash.
+    """
 
     def __init__(self, size: int, cuda: bool = False, start_method: str = "spawn") -> None:
-        self.size, self._cuda, self._start_method = size, cuda, start_method
-        self._workers: list[tuple[Any, Connection]] = []
+        self.size = size
+        self._cuda = cuda
+        self._start_method = start_method
+        self._workers: list[_Worker] = []
 
     def run(self, function: Callable[..., Any], *args: Any, timeout: float = 180, **kwargs: Any) -> list[Any]:
-        """Every rank's `function(*args, **kwargs)`. Arguments and results must be picklable."""
+        """Returns every rank's `function(*args, **kwargs)`, or raises `RankError`. All values must be picklable."""
         if not self._workers:
             self._start()
-        for _, pipe in self._workers:
-            pipe.send((function, args, kwargs))
-        deadline, replies = time.monotonic() + timeout, []
-        for _, pipe in self._workers:
-            try:
-                replies.append(pipe.recv() if pipe.poll(max(deadline - time.monotonic(), 0)) else None)
-            except (EOFError, OSError):
-                replies.append(None)
-        errors = ["no answer" if reply is None else reply[1] for reply in replies]
-        if len({error is None for error in errors}) > 1 or None in replies:
+        for worker in self._workers:
+            worker.pipe.send((function, args, kwargs))
+        deadline = time.monotonic() + timeout
+        replies = [_receive(worker.pipe, deadline) for worker in self._workers]
+
+        failures = [reply for reply in replies if reply.error is not None]
+        if not failures:
+            return [reply.result for reply in replies]
+        if len(failures) < len(replies) or _NO_ANSWER in failures:
             self.close()  # The ranks are out of step.
-        if any(errors):
-            raise RankError(errors, f"{errors}\n" + next((reply[0] for reply in replies if reply and reply[1]), ""))
-        return [reply[0] for reply in replies if reply]
+        errors = [reply.error for reply in replies]
+        first_traceback = next((reply.traceback for reply in failures if reply.traceback), "")
+        raise RankError(errors, f"{errors}\n{first_traceback}")
 
     def close(self) -> None:
-        for process, pipe in self._workers:
-            process.kill()
-            process.join()
-            pipe.close()
+        for worker in self._workers:
+            worker.process.kill()
+            worker.process.join()
+            worker.pipe.close()
         self._workers = []
 
     def _start(self) -> None:
         context: Any = multiprocessing.get_context(self._start_method)
         port = free_port()
         for rank in range(self.size):
-            mine, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, rank, self.size, port, self._cuda))
+            parent_end, child_end = context.Pipe()
+            process = context.Process(target=_serve, args=(child_end, rank, self.size, port, self._cuda))
             process.start()
-            theirs.close()
-            self._workers.append((process, mine))
+            child_end.close()
+            self._workers.append(_Worker(process=process, pipe=parent_end))
 
 
 def free_port() -> int:
@@ -69,23 +89,18 @@ def free_port() -> int:
         return probe.getsockname()[1]
 
 
+def _receive(pipe: Connection, deadline: float) -> _Reply:
+    try:
+        if pipe.poll(max(deadline - time.monotonic(), 0)):
+            return pipe.recv()
+    except (EOFError, OSError):  # The rank has crashed.
+        pass
+    return _NO_ANSWER
+
+
 def _serve(pipe: Connection, rank: int, size: int, port: int, cuda: bool) -> None:
-    os.environ.update(RANK=str(rank), LOCAL_RANK="0" if cuda else str(rank), WORLD_SIZE=str(size), LOCAL_SIZE=str(size))
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-    os.environ["OMP_NUM_THREADS"] = "1"  # If it is unset, accelerate gives every rank all the cores.
-    if not cuda:
-        os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="")
-    import deepspeed
-    import torch
-
-    from deepspeed_alst.upstream.deepspeed import skip_inference_op
-
-    torch.set_num_threads(1)
-    multiprocessing.set_start_method("fork", force=True)  # for data loaders, as under the launcher
-    skip_inference_op()
-    # DeepSpeed would bind the group to the card, and gloo cannot split then.
-    torch.distributed.init_process_group("gloo", timeout=deepspeed.constants.default_pg_timeout)
-    deepspeed.init_distributed("gloo", verbose=False)
+    """Runs in each rank's process, and answers calls until the parent closes the pipe."""
+    _join_group(rank, size, port, cuda)
     while True:
         try:
             function, args, kwargs = pipe.recv()
@@ -94,6 +109,27 @@ def _serve(pipe: Connection, rank: int, size: int, port: int, cuda: bool) -> Non
         gc.collect()
         gc.freeze()  # DeepSpeed collects several times for each engine, and would walk all that earlier calls left.
         try:
-            pipe.send((function(*args, **kwargs), None))
+            pipe.send(_Reply(result=function(*args, **kwargs)))
         except Exception as error:
-            pipe.send((traceback.format_exc(), f"{type(error).__name__}: {error}"))
+            pipe.send(_Reply(error=f"{type(error).__name__}: {error}", traceback=traceback.format_exc()))
+
+
+def _join_group(rank: int, size: int, port: int, cuda: bool) -> None:
+    os.environ.update(RANK=str(rank), LOCAL_RANK="0" if cuda else str(rank), WORLD_SIZE=str(size), LOCAL_SIZE=str(size))
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    os.environ["OMP_NUM_THREADS"] = "1"  # If it is unset, accelerate gives every rank all the cores.
+    if not cuda:
+        os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="")
+
+    # These libraries read the environment when they are imported.
+    import deepspeed
+    import torch
+
+    from deepspeed_alst.upstream.deepspeed import skip_inference_op
+
+    torch.set_num_threads(1)
+    multiprocessing.set_start_method("fork", force=True)  # Data loaders then start their workers as under a launcher.
+    skip_inference_op()
+    # DeepSpeed would bind the group to the GPU, and gloo cannot split such a group.
+    torch.distributed.init_process_group("gloo", timeout=deepspeed.constants.default_pg_timeout)
+    deepspeed.init_distributed("gloo", verbose=False)

@@ -1,6 +1,6 @@
-"""Documents with random images and videos, laid out as a family's processor would, for a tiny model that has none."""
+"""Documents with random images and videos, laid out as a processor would, since a tiny model has no processor."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,125 +12,123 @@ from deepspeed_alst.batch.documents import IGNORE
 from deepspeed_alst.models.vision.media import PIXELS, TOKEN_TYPES, arguments_of, item_dim
 from deepspeed_alst.models.vision.tower import Tower
 from deepspeed_alst.trees import tensors_in
+from deepspeed_alst.verifier.pixel_layouts import VIDEO_FRAMES, candidate_layouts
 from deepspeed_alst.verifier.shrink import VOCABULARY
 
-Batch = dict[str, Tensor]
-_TYPES = {"image": 1, "video": 2}
-_PER_TOKEN = ("input_ids", "labels", *TOKEN_TYPES)
-_FRAMES = 3
-_SIDES = ((2, 3), (1, 1), (3, 2), (2, 2))  # in tokens, where sizes are free
+ModelArguments = dict[str, Tensor]
+_TEXT_TYPE = 0
+_TOKEN_TYPE_OF = {"image": 1, "video": 2}
+_FIRST_TEXT_ID = 3  # In a shrunken config, lower ids belong to placeholders and other special tokens.
+_PER_TOKEN_ARGUMENTS = ("input_ids", "labels", *TOKEN_TYPES)
 
 
 class Samples:
-    def __init__(self, model: PreTrainedModel, seed: int = 0) -> None:
+    """`Samples` makes random documents with text, images and videos for one shrunken model."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
         tower = Tower.of(model)
         if tower is None:
             raise ValueError("it has no get_image_features")
-        self._tower, self._config, self._made = tower, getattr(model.config, "vision_config", model.config), 0
-        self._named, self._random = arguments_of(type(model).forward), torch.Generator().manual_seed(seed)
+        self._tower = tower
+        self._tower_config = getattr(model.config, "vision_config", model.config)
+        self._token_type_names = [name for name in TOKEN_TYPES if name in arguments_of(type(model).forward)]
+        self._generator = torch.Generator().manual_seed(0)
+        self._items_made = 0
 
-    def document(self, *parts: int | str) -> Batch:
-        """Each part is a number of text tokens, "image" or "video"."""
-        ids, types, items = [], [], []
+    def document(self, *parts: int | str) -> ModelArguments:
+        """Returns a batch of one document. Each part is a number of text tokens, "image" or "video"."""
+        ids: list[int] = []
+        token_types: list[int] = []
+        items = []
         for part in parts:
             if isinstance(part, int):
-                ids.append(torch.randint(3, VOCABULARY, (part,), generator=self._random))
-                types.append(torch.zeros(part, dtype=torch.long))
+                ids += torch.randint(_FIRST_TEXT_ID, VOCABULARY, (part,), generator=self._generator).tolist()
+                token_types += [_TEXT_TYPE] * part
                 continue
-            item, count = self._item(part)
+            item, feature_count = self._random_item(part)
             items.append(item)
-            for run in self._runs(count, item):
-                ids += [torch.full((run,), self._tower.placeholder(part) or 0), torch.tensor([3])]
-                types += [torch.full((run,), _TYPES[part]), torch.tensor([0])]
-        tokens, kinds = torch.cat(ids)[None], torch.cat(types)[None]
-        typed = {key: kinds for key in TOKEN_TYPES if key in self._named}
-        return {"input_ids": tokens, "labels": tokens.masked_fill(kinds > 0, IGNORE), **typed, **_joined(items)}
+            placeholder_id = self._tower.placeholder_id(part) or 0
+            for length in self._placeholder_runs(item, feature_count):  # A text token ends each run.
+                ids += [placeholder_id] * length + [_FIRST_TEXT_ID]
+                token_types += [_TOKEN_TYPE_OF[part]] * length + [_TEXT_TYPE]
 
-    def mix(self, *modalities: str) -> bool:
-        """Whether one batch can hold these, as each has a placeholder of its own."""
-        return len({*map(self._tower.placeholder, modalities)}) == len({*modalities})
+        input_ids = torch.tensor([ids])
+        types = torch.tensor([token_types])
+        document = {"input_ids": input_ids, "labels": input_ids.masked_fill(types != _TEXT_TYPE, IGNORE)}
+        return document | dict.fromkeys(self._token_type_names, types) | _joined_media(items)
 
-    def _runs(self, count: int, item: Batch) -> list[int]:
-        """Some processors put a timestamp between frames, and their models' positions count on it."""
-        if {"num_frames_per_video", "target_sizes_videos"} & {*item}:
-            return [count // _FRAMES] * _FRAMES
-        if "video_grid_thw" in item and hasattr(self._tower.owner, "get_rope_index"):
-            types, index = torch.tensor([[2] * count + [0]]), self._tower.owner.get_rope_index
-            try:
-                index(types, types, video_grid_thw=item["video_grid_thw"])  # type: ignore[operator]
-            except (RuntimeError, StopIteration):
-                return [count // _FRAMES] * _FRAMES
-        return [count]
+    def can_mix_images_and_videos(self) -> bool:
+        """Tells whether one batch can hold both, which needs a placeholder for each."""
+        return self._tower.placeholder_id("image") != self._tower.placeholder_id("video")
+
+    def _placeholder_runs(self, item: ModelArguments, feature_count: int) -> list[int]:
+        """Returns the lengths of the runs of placeholders that stand for one item."""
+        if self._has_text_between_frames(item, feature_count):
+            return [feature_count // VIDEO_FRAMES] * VIDEO_FRAMES
+        return [feature_count]
+
+    def _has_text_between_frames(self, item: ModelArguments, feature_count: int) -> bool:
+        """Tells whether the processor would put a timestamp between frames. The model's positions then rely on it."""
+        if "num_frames_per_video" in item or "target_sizes_videos" in item:
+            return True
+        get_rope_index = self._tower.get_rope_index
+        if "video_grid_thw" not in item or get_rope_index is None:
+            return False
+        one_run = torch.tensor([[_TOKEN_TYPE_OF["video"]] * feature_count + [_TEXT_TYPE]])
+        try:
+            get_rope_index(one_run, one_run, video_grid_thw=item["video_grid_thw"])
+        except (RuntimeError, StopIteration):
+            return True
+        return False
 
     @torch.no_grad()
-    def _item(self, modality: str) -> tuple[Batch, int]:
-        """The first layout that the tower takes, and its number of features."""
+    def _random_item(self, modality: str) -> tuple[ModelArguments, int]:
+        """Returns a random image or video in the first layout that the tower takes, and its number of features."""
         encoder: Any = self._tower.encoder(modality)
-        self._made += 1
-        fault = None
-        for shape, sides in self._layouts(modality, arguments_of(encoder)):
-            pixels = torch.randn(shape, generator=self._random)
+        self._items_made += 1
+        first_error = None
+        for layout in candidate_layouts(self._tower_config, modality, arguments_of(encoder), self._items_made):
+            pixels = torch.randn(layout.shape, generator=self._generator)
             try:
-                features = tensors_in(encoder(pixels, **sides, return_dict=True).pooler_output)
-                return {PIXELS[modality]: pixels, **sides}, sum(part[..., 0].numel() for part in features)
+                features = tensors_in(encoder(pixels, **layout.arguments, return_dict=True).pooler_output)
+                feature_count = sum(tensor[..., 0].numel() for tensor in features)
+                return {PIXELS[modality]: pixels, **layout.arguments}, feature_count
             except Exception as error:
-                fault = fault or error
-        raise ValueError(f"its tower takes none of the usual layouts ({fault!r})")
-
-    def _layouts(self, modality: str, names: Sequence[str]) -> Iterator[tuple[tuple[int, ...], Batch]]:
-        config, frames = self._config, _FRAMES if modality == "video" else 1
-        patch, side = (
-            _first(getattr(config, key, default)) for key, default in (("patch_size", 4), ("image_size", 16))
-        )
-        if (grid := f"{modality}_grid_thw") in names:
-            merge = _first(getattr(config, "spatial_merge_size", None) or getattr(config, "merge_kernel_size", 2))
-            height, width = (merge * each for each in _SIDES[self._made % len(_SIDES)])
-            depth, rows = (
-                getattr(config, "temporal_patch_size", getattr(config, "patch_temporal", 1)),
-                frames * height * width,
-            )
-            sides = {grid: torch.tensor([[frames, height, width]])}
-            sides |= {name: torch.tensor([merge]) for name in names if name.endswith("merge_sizes")}
-            for shape in ((3 * depth * patch**2,), (3, patch, patch), (3 * patch**2,), (depth, patch, patch, 3)):
-                yield (rows, *shape), sides
-            return
-        for name in (name for name in names if name.startswith("target_sizes")):
-            height, width = (4 * each for each in _SIDES[self._made % len(_SIDES)])
-            yield (1, 3, patch, frames * height * width * patch), {name: torch.tensor([[height, width]] * frames)}
-        if (places := f"{modality}_position_ids") in names:
-            pixels = getattr(config, "model_patch_size", patch)  # Such a model takes patches that are pooled already.
-            axis = torch.arange(2 * getattr(config, "pooling_kernel_size", 1) * patch // pixels)
-            sides = {places: torch.cartesian_prod(axis, axis).expand(frames, -1, -1)}
-            sides |= {"num_frames_per_video": torch.tensor([frames])} if "num_frames_per_video" in names else {}
-            yield (frames, len(axis) ** 2, 3 * pixels**2), sides
-        if "spatial_shapes" in names:
-            mask = torch.ones(1, 16, dtype=torch.long)
-            yield (1, 16, 3 * patch**2), {"spatial_shapes": torch.tensor([[4, 4]]), "pixel_attention_mask": mask}
-        for sides in ({}, {"image_sizes": torch.tensor([[side, side]])})[: 1 + ("image_sizes" in names)]:
-            for tiles in ((frames,), (), (2,)) if frames > 1 else ((), (1,), (2,)):
-                yield (1, *tiles, 3, side, side), sides
+                first_error = first_error or error
+        raise ValueError(f"its tower takes none of the usual layouts ({first_error!r})")
 
 
-def packed(documents: Sequence[Batch]) -> Batch:
-    """In one row."""
-    positions = torch.cat([torch.arange(each["input_ids"].shape[1]) for each in documents])[None]
-    tokens = {key: torch.cat([each[key] for each in documents], 1) for key in _PER_TOKEN if key in documents[0]}
-    return {**_joined(documents), **tokens, "position_ids": positions}
+def collate_packed(documents: Sequence[ModelArguments]) -> ModelArguments:
+    """Returns a batch with all documents in one row, and `position_ids` that restart at each."""
+    batch = _joined_media(documents)
+    for name in _PER_TOKEN_ARGUMENTS:
+        if name in documents[0]:
+            batch[name] = torch.cat([document[name] for document in documents], 1)
+    batch["position_ids"] = torch.cat([torch.arange(document["input_ids"].shape[1]) for document in documents])[None]
+    return batch
 
 
-def padded(documents: Sequence[Batch], side: str = "right") -> Batch:
-    """A row for each."""
-    rows = {key: [each[key][0] for each in documents] for key in _PER_TOKEN if key in documents[0]}
-    rows["attention_mask"] = list(map(torch.ones_like, rows["input_ids"]))
-    tokens = {key: pad_sequence(each, True, IGNORE * (key == "labels"), side) for key, each in rows.items()}
-    return {**_joined(documents), **tokens}
+def collate_padded(documents: Sequence[ModelArguments], side: str = "right") -> ModelArguments:
+    """Returns a batch with one row for each document, padded on this side, and an `attention_mask`."""
+    batch = _joined_media(documents)
+    for name in _PER_TOKEN_ARGUMENTS:
+        if name in documents[0]:
+            rows = [document[name][0] for document in documents]
+            padding_value = IGNORE if name == "labels" else 0
+            batch[name] = pad_sequence(rows, batch_first=True, padding_value=padding_value, padding_side=side)
+    masks = [torch.ones_like(document["input_ids"][0]) for document in documents]
+    batch["attention_mask"] = pad_sequence(masks, batch_first=True, padding_side=side)
+    return batch
 
 
-def _joined(batches: Sequence[Mapping[str, Tensor]]) -> Batch:
-    keys = {key for each in batches for key in each if key not in _PER_TOKEN}
-    dims = dict.fromkeys(PIXELS.values(), item_dim(keys))
-    return {key: torch.cat([each[key] for each in batches if key in each], dims.get(key, 0)) for key in sorted(keys)}
+padded = collate_padded
 
 
-def _first(value: Any) -> int:
-    return value[0] if isinstance(value, list | tuple) else value
+def _joined_media(batches: Sequence[Mapping[str, Tensor]]) -> ModelArguments:
+    """Concatenates the arguments of these batches that describe images and videos."""
+    names = sorted({name for batch in batches for name in batch if name not in _PER_TOKEN_ARGUMENTS})
+    joined = {}
+    for name in names:
+        dim = item_dim(names) if name in PIXELS.values() else 0
+        joined[name] = torch.cat([batch[name] for batch in batches if name in batch], dim)
+    return joined

@@ -1,4 +1,7 @@
-"""Comparing a prepared model with plain transformers, on every parameter's gradient."""
+"""Comparing a prepared model with plain transformers, on the loss and on every parameter's gradient.
+
+The reasons for refusals end up in the family table and in the manual, where they follow the model's name.
+"""
 
 import copy
 import warnings
@@ -6,193 +9,186 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from deepspeed_alst.batch.documents import IGNORE
 from deepspeed_alst.config import read_settings
 from deepspeed_alst.models.forward.prepared import prepared_of
 from deepspeed_alst.models.intercept.attention import is_intercepted
 from deepspeed_alst.models.intercept.mixers import mixer_mode, sharded_mixers
 from deepspeed_alst.models.structure.families import BY_FRAME, EXACT, check_model
 from deepspeed_alst.models.structure.parts import find_parts
-from deepspeed_alst.models.vision import tower
 from deepspeed_alst.models.vision.media import PIXELS, arguments_of
+from deepspeed_alst.models.vision.tower import FEATURES, Tower
 from deepspeed_alst.parallel.collectives import sum_across
 from deepspeed_alst.runtime.prepare import prepare
-from deepspeed_alst.upstream.patching import patch_attribute
-from deepspeed_alst.verifier.media import UNSHARDED, loss_apart, media_cases
+from deepspeed_alst.verifier.cases import Case, gradients_of, media_cases, packed_text_case, padded_text_case
 from deepspeed_alst.verifier.ranks import RankError, Ranks
-from deepspeed_alst.verifier.shrink import VOCABULARY, build, shrink
+from deepspeed_alst.verifier.shrink import build, shrink
 
 TOLERANCE = 1e-4
 _DIFFERENT = "its loss or gradients differ from plain transformers"
 _SECTION = {"tiled_mlp": 7, "tiled_loss": 5, "allow_unverified_model": True}
+# Some processors add these arguments to every batch of a modality. Our samples would pass without them, but a real
+# batch would be refused.
+_UNSHARDABLE_ARGUMENTS = {
+    "image": ("pixel_values_local", "moe_mm_token_type_ids"),
+    "video": ("video_compression_mask", "moe_mm_token_type_ids"),
+}
 
 
 class Verdict(NamedTuple):
-    """`text` is "exact" or a reason, and `error` the largest relative one."""
+    """A `Verdict` says whether a model trains exactly on one kind of input.
+
+    Attributes:
+        text: `EXACT`, `BY_FRAME`, or the reason for a refusal. It is empty if the model takes no such input.
+        error: The largest relative error of the loss or of any gradient.
+        mixers: "sharded" or "gathered", if the model has mixers.
+    """
 
     text: str
     error: float = torch.nan
-    mixers: str | None = None  # "sharded" or "gathered", if the model has any
+    mixers: str | None = None
 
 
 def verify(
     ranks: Ranks, config: PreTrainedConfig, trust_remote_code: bool = False, kind: Any = None, **section: Any
 ) -> Verdict:
-    """On text, with a shrunken copy of the architecture. `kind` is the auto class that builds it."""
-    return _on_ranks(ranks, _compare, config, trust_remote_code, kind, {**_SECTION, "size": ranks.size, **section})
+    """Returns the verdict on text for a shrunken copy of the architecture.
+
+    `kind` is the auto class that builds the copy, and `section` holds further keys for `sequence_parallel`.
+    """
+    section = {**_SECTION, "size": ranks.size, **section}
+    return _run_on_ranks(ranks, _compare_on_text, config, trust_remote_code, kind, section)
 
 
 def verify_media(ranks: Ranks, config: PreTrainedConfig, trust_remote_code: bool = False) -> dict[str, Verdict]:
-    """By modality, for a model that is exact on text. Videos are first tried with their frames apart."""
-    found: dict[str, Verdict] = {}
+    """Returns the verdict on each modality that the model takes. The model must be exact on text."""
     section = {**_SECTION, "size": ranks.size, "tiled_mlp": 3}  # Some tiles then hold nothing but an image.
-    common = (ranks, _compare_media, config, trust_remote_code, section)
-    for modality, by_frame in (("image", False), ("video", True), ("video", False)):
-        if modality not in found or found[modality].text not in (EXACT, BY_FRAME):
-            found[modality] = _on_ranks(*common, modality, by_frame)
-    return {modality: verdict for modality, verdict in found.items() if verdict.text}
 
+    def verify_modality(modality: str, splits_frames: bool) -> Verdict:
+        return _run_on_ranks(ranks, _compare_on_media, config, trust_remote_code, section, modality, splits_frames)
 
-def _on_ranks(ranks: Ranks, compare: Callable[..., Verdict], config: PreTrainedConfig, *args: Any) -> Verdict:
-    try:
-        tiny = shrink(config)
-    except Exception as error:
-        return Verdict(f"its config does not shrink to a tiny size ({_brief(repr(error))})")
-    try:
-        return ranks.run(compare, tiny, *args, timeout=120)[0]
-    except RankError as failure:
-        fault = next(fault for fault in failure.errors if fault)
-        if fault.startswith("ValueError"):
-            return Verdict(_brief(fault))
-        ranks.close()  # They may have failed in different collectives.
-        return Verdict(f"its own code fails on a shard ({_brief(fault)})")
+    verdicts = {
+        "image": verify_modality("image", splits_frames=False),
+        "video": verify_modality("video", splits_frames=True),
+    }
+    if verdicts["video"].text not in (EXACT, BY_FRAME):
+        verdicts["video"] = verify_modality("video", splits_frames=False)
+    return {modality: verdict for modality, verdict in verdicts.items() if verdict.text}
 
 
 def relative_errors(got: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> dict[str, float]:
-    """By name. A tensor that should be zero, such as a key bias's gradient, is measured against the largest one."""
-    floor = max(1e-3 * max(float(tensor.norm()) for tensor in expected.values()), 1e-30)
-    errors = {name: (got[name] - tensor).norm() / max(float(tensor.norm()), floor) for name, tensor in expected.items()}
-    return {name: float(error.nan_to_num(torch.inf)) for name, error in errors.items()}
+    """Returns the relative error of each tensor by name, with infinity in place of NaN.
+
+    A tensor that should be zero, such as the gradient of a key's bias, is measured against the largest tensor.
+    """
+    largest_norm = max(float(tensor.norm()) for tensor in expected.values())
+    smallest_scale = max(1e-3 * largest_norm, 1e-30)
+    errors = {}
+    for name, tensor in expected.items():
+        error = (got[name] - tensor).norm() / max(float(tensor.norm()), smallest_scale)
+        errors[name] = float(error.nan_to_num(torch.inf))
+    return errors
 
 
-def _compare(config: PreTrainedConfig, trust_remote_code: bool, kind: Any, section: dict[str, Any]) -> Verdict:
+def _run_on_ranks(ranks: Ranks, compare: Callable[..., Verdict], config: PreTrainedConfig, *args: Any) -> Verdict:
+    """Runs `compare` on the shrunken config, and turns any error into a verdict."""
+    try:
+        tiny_config = shrink(config)
+    except Exception as error:
+        return Verdict(f"its config does not shrink to a tiny size ({_first_sentence(repr(error))})")
+    try:
+        return ranks.run(compare, tiny_config, *args, timeout=120)[0]
+    except RankError as failure:
+        message = next(message for message in failure.errors if message)
+        if message.startswith("ValueError"):  # This is one of our refusals, which all ranks raise together.
+            return Verdict(_first_sentence(message))
+        ranks.close()  # The ranks may have failed in different collectives.
+        return Verdict(f"its own code fails on a shard ({_first_sentence(message)})")
+
+
+def _compare_on_text(config: PreTrainedConfig, trust_remote_code: bool, kind: Any, section: dict[str, Any]) -> Verdict:
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
     try:
         plain = build(config, trust_remote_code, kind)
         model = copy.deepcopy(plain)
     except Exception as error:
-        return Verdict(f"a tiny copy cannot be built ({_brief(repr(error))})")
+        return Verdict(f"a tiny copy cannot be built ({_first_sentence(repr(error))})")
     check_model(model, read_settings({"sequence_parallel": section}))
-    worst = 0.0
-    for case in (_packed_case, _padded_case):
+
+    worst_error = 0.0
+    for make_case in (packed_text_case, padded_text_case):
         try:
-            batch, expected_loss, expected = case(plain)
+            case = make_case(plain)
         except Exception as error:
-            return Verdict(f"a tiny copy does not run in plain transformers ({_brief(repr(error))})")
-        worst = max(worst, _worst_error(model, section, batch, expected_loss, expected))
+            return Verdict(f"a tiny copy does not run in plain transformers ({_first_sentence(repr(error))})")
+        worst_error = max(worst_error, _worst_error(model, section, case))
     mixers = mixer_mode(sharded_mixers(find_parts(model).layers, prepared_of(model).state.gathers_mixers))
-    return Verdict(EXACT if worst <= TOLERANCE else _DIFFERENT, worst, mixers)
+    return Verdict(EXACT if worst_error <= TOLERANCE else _DIFFERENT, worst_error, mixers)
 
 
-def _compare_media(
-    config: PreTrainedConfig, trust_remote_code: bool, section: dict[str, Any], modality: str, by_frame: bool
+def _compare_on_media(
+    config: PreTrainedConfig, trust_remote_code: bool, section: dict[str, Any], modality: str, splits_frames: bool
 ) -> Verdict:
-    """Its text is empty if the model takes no such input."""
     plain = build(config, trust_remote_code, transformers.AutoModelForImageTextToText)
-    model, worst = copy.deepcopy(plain), 0.0
-    if PIXELS[modality] not in arguments_of(plain.forward):
+    model = copy.deepcopy(plain)
+    parameter_names = arguments_of(plain.forward)
+    if PIXELS[modality] not in parameter_names:
         return Verdict("")
-    if not (found := tower.Tower.of(model)) or tower.FEATURES not in arguments_of(plain.forward):
+    tower = Tower.of(model)
+    if tower is None or FEATURES not in parameter_names:
         return Verdict("its forward takes no precomputed features")
-    for name in (name for name in arguments_of(plain.forward) if name in UNSHARDED[modality]):
-        return Verdict(f"its batches have {name}, which cannot be sharded")
+    unshardable = [name for name in parameter_names if name in _UNSHARDABLE_ARGUMENTS[modality]]
+    if unshardable:
+        return Verdict(f"its batches have {unshardable[0]}, which cannot be sharded")
     try:
-        cases = [(batch, loss_apart(plain, documents)) for batch, documents in media_cases(plain, modality)]
-        results = [(batch, loss.item(), _gradients(plain, loss)) for batch, loss in cases]
+        cases = media_cases(plain, modality)
     except Exception as error:
-        return Verdict(f"no {modality} could be made for a tiny copy ({_brief(repr(error))})")
+        return Verdict(f"no {modality} could be made for a tiny copy ({_first_sentence(repr(error))})")
 
-    def refuse_in_decoder_pass(module: nn.Module, args: Any) -> None:
-        if is_intercepted(model.config):  # Under ZeRO-3, replicas without images would not gather it.
+    _refuse_tower_calls_in_decoder_pass(model, tower, modality)
+    worst_error = 0.0
+    for case in cases:
+        worst_error = max(worst_error, _worst_error(model, section, case, splits_frames))
+    if worst_error > TOLERANCE:
+        return Verdict(_DIFFERENT, worst_error)
+    if splits_frames and "video_grid_thw" in cases[0].batch:  # Only a grid lets a video be cut into frames.
+        return Verdict(BY_FRAME, worst_error)
+    return Verdict(EXACT, worst_error)
+
+
+def _refuse_tower_calls_in_decoder_pass(model: PreTrainedModel, tower: Tower, modality: str) -> None:
+    """Makes such calls raise. Under ZeRO-3, replicas without images would not join in gathering the called module."""
+
+    def refuse(module: nn.Module, args: Any) -> None:
+        if is_intercepted(model.config):
             raise ValueError(f"its forward calls {type(module).__name__} outside get_{modality}_features")
 
-    for module in found.modules:
-        module.register_forward_pre_hook(refuse_in_decoder_pass)
-    with patch_attribute(tower, "media_verdict", lambda *_: BY_FRAME if by_frame else EXACT):
-        for result in results:
-            worst = max(worst, _worst_error(model, section, *result))
-    return Verdict(
-        _DIFFERENT if worst > TOLERANCE else BY_FRAME if by_frame and "video_grid_thw" in cases[0][0] else EXACT, worst
-    )
+    for module in tower.modules:
+        module.register_forward_pre_hook(refuse)
 
 
 def _worst_error(
-    model: Any, section: dict[str, Any], batch: dict[str, Any], expected_loss: float, expected: dict[str, Tensor]
+    model: PreTrainedModel, section: dict[str, Any], case: Case, splits_frames: bool | None = None
 ) -> float:
+    """Returns the largest relative error on one case, over two plans: recomputing in tiles, and keeping all."""
+    recomputing = {"activation_checkpointing": True, **section}
+    keeping_graphs = {key: value for key, value in section.items() if key != "tiled_mlp"}
     errors = []
-    untiled = {key: value for key, value in section.items() if key != "tiled_mlp"}  # so that layers keep everything
-    for keys in ({"activation_checkpointing": True, **section}, untiled):
+    for keys in (recomputing, keeping_graphs):
         group = prepare(model, {"sequence_parallel": keys}).topology.sequence
-        loss = model(**batch).loss
-        got = {name: sum_across(grad, group) for name, grad in _gradients(model, loss).items()}
-        errors += [abs(loss.item() / expected_loss - 1), *relative_errors(got, expected).values()]
+        prepared_of(model).state.splits_frames = splits_frames
+        loss = model(**case.batch).loss
+        gradients = {name: sum_across(grad, group) for name, grad in gradients_of(model, loss).items()}
+        errors.append(abs(loss.item() / case.loss - 1))
+        errors.extend(relative_errors(gradients, case.gradients).values())
     return max(errors)
 
 
-def _packed_case(plain: Any) -> tuple[dict[str, Any], float, dict[str, Tensor]]:
-    """A row of three documents and a left-padded row, against each document run alone."""
-    ids = _tokens(31)
-    lengths, padding = [9, 15, 7, 26], 5
-    mask = torch.ones_like(ids)
-    mask[1, :padding] = 0
-    positions = torch.zeros_like(ids).masked_scatter(mask.bool(), torch.cat([torch.arange(n) for n in lengths]))
-    losses = [
-        F.cross_entropy(plain(input_ids=document[None], use_cache=False).logits[0, :-1], document[1:], reduction="none")
-        for document in ids[mask.bool()].split(lengths)
-    ]
-    loss = torch.cat(losses).mean()
-    batch: dict[str, Any] = {
-        "input_ids": ids,
-        "attention_mask": mask,
-        "position_ids": positions,
-        "labels": ids.masked_fill(mask == 0, IGNORE),
-    }
-    if hasattr(plain.config.get_text_config(), "output_router_logits"):
-        batch["output_router_logits"] = False
-    return batch, loss.item(), _gradients(plain, loss)
-
-
-def _padded_case(plain: nn.Module) -> tuple[dict[str, Any], float, dict[str, Tensor]]:
-    """A right-padded batch without positions, against the model's own loss, router losses included."""
-    ids = _tokens(23)
-    mask = torch.ones_like(ids)
-    mask[0, 14:] = 0
-    batch: dict[str, Any] = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, IGNORE)}
-    if any("experts" in name or "moe" in name for name, _ in plain.named_parameters()):
-        batch["output_router_logits"] = True
-    loss = plain(**batch, use_cache=False).loss
-    return batch, loss.item(), _gradients(plain, loss)
-
-
-def _tokens(length: int) -> Tensor:
-    return torch.randint(3, VOCABULARY, (2, length), generator=torch.Generator().manual_seed(length))
-
-
-def _gradients(model: nn.Module, loss: Tensor) -> dict[str, Tensor]:
-    model.zero_grad()
-    loss.backward()
-    return {
-        name: torch.zeros_like(param) if param.grad is None else param.grad for name, param in model.named_parameters()
-    }
-
-
-def _brief(text: str) -> str:
-    """One line of an error, fit for a table."""
-    line = " ".join(text.removeprefix("ValueError: ").split()).replace("|", "/")
+def _first_sentence(message: str) -> str:
+    """Returns the start of an error's message, in a form that fits in a cell of a Markdown table."""
+    line = " ".join(message.removeprefix("ValueError: ").split()).replace("|", "/")
     return line.split(". ")[0].rstrip(".")[:140]

@@ -1,4 +1,4 @@
-"""What stands in for weights, attention, recurrence and random numbers during the token-wise check."""
+"""What stands in for weights, attention, recurrences and random numbers during the token-wise check."""
 
 import math
 from collections.abc import Iterator
@@ -16,66 +16,154 @@ from deepspeed_alst.models.structure.parts import Parts
 from deepspeed_alst.upstream.deepspeed import whole_shape
 from deepspeed_alst.upstream.torch import TorchDispatchMode, aten, state_restored, with_weights
 
-_PATTERN = 1_000_003  # random numbers, which larger weights repeat
+_PATTERN_LENGTH = 1_000_003  # A stand-in weight with more entries than this repeats its random numbers.
 
 
 class WithoutRandomness(TorchDispatchMode):
-    """Dropout keeps everything and noise is constant, as a token would draw other numbers in another run."""
+    """In this mode dropout keeps everything and noise is constant, as a token would draw anew in each run.
 
-    saw_half_precision = drew_random = False
+    The mode also notes whether any operator `drew_random` numbers, and whether it `saw_half_precision` in a GEMM.
+    """
+
+    drew_random = False
+    saw_half_precision = False
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if operator is aten.native_dropout.default:
             self.drew_random = True
             return args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)
         result = operator(*args, **(kwargs or {}))
-        if isinstance(result, Tensor):
-            self.saw_half_precision |= result.is_floating_point() and result.itemsize < 4 and "mm" in operator.name()
-            if torch.Tag.nondeterministic_seeded in operator.tags:
-                self.drew_random = True
-                result.fill_(1 if "bernoulli" in operator.name() else 0.5)
+        if not isinstance(result, Tensor):
+            return result
+        if result.is_floating_point() and result.itemsize < 4 and "mm" in operator.name():
+            self.saw_half_precision = True
+        if torch.Tag.nondeterministic_seeded in operator.tags:
+            self.drew_random = True
+            result.fill_(1 if "bernoulli" in operator.name() else 0.5)
         return result
 
 
 def attend_token_wise(call: AttentionCall) -> Tensor:
-    """Each token's own value, scaled so that its query and key count too."""
-    k, v = (part.repeat_interleave(len(call.q) // len(part), 0) for part in (call.k, call.v))
-    return v * (call.q.tanh() + k.sin()).sum(2, keepdim=True).div(k.shape[2] ** 0.5).cos()
+    """Stands in for attention. Each token gets its own value, times a factor that depends on its query and key."""
+    keys = call.k.repeat_interleave(len(call.q) // len(call.k), 0)
+    values = call.v.repeat_interleave(len(call.q) // len(call.v), 0)
+    factor = (call.q.tanh() + keys.sin()).sum(2, keepdim=True).div(keys.shape[2] ** 0.5).cos()
+    return values * factor
 
 
 @contextmanager
 def token_wise_stand_ins(parts: Parts, last_position: int, inside_mixers: bool) -> Iterator[None]:
-    """For the code that a real pass shows whole documents or true positions: mixers, or only their recurrences."""
+    """Makes token-wise all code, other than attention, that a real pass shows whole documents or true positions.
+
+    With `inside_mixers`, only the convolutions and scans of a mixer are replaced, so its other code is checked too.
+    Otherwise, or if its kernels are unknown, the whole mixer is replaced.
+    """
     with ExitStack() as stack:
         stack.enter_context(global_positions(parts, last_position))
         for layer in parts.layers:
-            for site in find_sites(layer, parts):
-                stack.enter_context(site.made_token_wise(inside_mixers))
+            for module in indexes_tokens(layer):
+                stack.enter_context(patch_attribute(module, "attn_temperature_tuning", False))
+            for mixer in mixers_of(layer):
+                if inside_mixers and has_known_kernels(mixer):
+                    forward = _forward_with_token_wise_recurrences(parts, mixer)
+                else:
+                    forward = _forward_that_skips_mixer(mixer)
+                stack.enter_context(patch_attribute(mixer, "forward", forward))
         yield
+
+
+def _forward_with_token_wise_recurrences(parts: Parts, mixer: nn.Module) -> Callable[..., Any]:
+    """Returns the mixer's own forward, with each convolution and scan made token-wise."""
+    own_forward = mixer.forward
+    name = type(mixer).__name__
+    has_called_recurrence = False
+
+    def recur_token_wise(recurrence: Recurrence) -> Tensor:
+        """Returns each token's own value, times a factor that depends on all of that token's other inputs."""
+        nonlocal has_called_recurrence
+        has_called_recurrence = True
+        values = recurrence.tokens[recurrence.values]
+        total = sum(tensor.tanh().reshape(*tensor.shape[:2], -1).mean(2) for tensor in recurrence.tokens)
+        factor = torch.as_tensor(total).cos().to(values.dtype)  # `[1, tokens]`
+        trailing_dims = [1] * (values.ndim - 2)
+        return values * factor.view(1, -1, *trailing_dims)
+
+    def refuse_attention(call: AttentionCall) -> Tensor:
+        raise ValueError(f"{name} calls attention too")
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        route = AttentionRoute(refuse_attention)
+        with intercept_recurrences(mixer, recur_token_wise), intercept_attention(parts.configs, route):
+            result = own_forward(*args, **kwargs)
+        if not has_called_recurrence:
+            raise ValueError(f"{name} calls none of transformers' convolutions and scans")
+        return result
+
+    return forward
+
+
+def _forward_that_skips_mixer(mixer: nn.Module) -> Callable[..., Any]:
+    """Returns a forward that passes the mixer's input through, alone or first in a tuple as the mixer would.
+
+    Such a mixer sees whole documents in a real pass, so the code inside it needs no check.
+    """
+    own_forward = mixer.forward
+    tuple_length: int | None = None  # This is 0 if the mixer returns a bare tensor.
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        nonlocal tuple_length
+        hidden = tensors_in((args, kwargs))[0]
+        if tuple_length is None:
+            precision = autocast(hidden.device, torch.bfloat16 if hidden.is_cuda else None)  # CUDA kernels need it.
+            # Only the form of the result matters, and a launch would tune the scans for these few tokens.
+            with torch.no_grad(), precision, skip_triton_launches(lambda tensors: None):
+                result = own_forward(*args, **kwargs)
+            tuple_length = len(result) if isinstance(result, tuple) else 0
+        if tuple_length == 0:
+            return hidden.tanh()
+        return (hidden.tanh(), *[None] * (tuple_length - 1))
+
+    return forward
 
 
 @contextmanager
 def stand_in_weights(model: PreTrainedModel, dtype: torch.dtype, device: torch.device) -> Iterator[None]:
-    """All are views of one tensor, as large as the largest matrix. Modules and random state are restored after."""
-    largest = max(math.prod(whole_shape(param)[-2:]) for param in model.parameters())
-    pattern = torch.randn(min(largest, _PATTERN), generator=torch.Generator().manual_seed(0), dtype=torch.float32)
-    noise = pattern.mul_(whole_shape(next(model.get_input_embeddings().parameters()))[-1] ** -0.5).to(device, dtype)
-    noise = noise.repeat(-(-largest // len(noise)))
+    """Gives the model random weights inside the block. Its modules and the random state are restored afterwards.
 
-    def stand_in(name: str, shape: Any) -> Tensor:
-        values = noise[: math.prod(shape[-2:])].view(shape[-2:]).expand(shape)
-        # As views they would share a version counter, which some adapters advance.
-        return values + 1 if len(shape) < 2 and "bias" not in name else values.data
-
+    To take little memory, all matrices are views of one tensor, which is as large as the model's largest matrix.
+    """
+    noise = _noise_for(model, dtype, device)
+    accelerators = [] if device.type == "cpu" else [device]
     with ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type))
+        stack.enter_context(torch.random.fork_rng(accelerators, device_type=device.type))
         for module in model.modules():
             stack.enter_context(state_restored(module))
-            plain = (item for item in module.named_parameters(recurse=False) if is_plain(item[1]))
-            stack.enter_context(with_weights(module, {n: stand_in(n, whole_shape(param)) for n, param in plain}))
+            stand_ins = {
+                name: _stand_in_weight(noise, name, whole_shape(weight))
+                for name, weight in module.named_parameters(recurse=False)
+                if is_plain(weight)
+            }
+            stack.enter_context(with_weights(module, stand_ins))
         yield
 
 
-def is_plain(param: Tensor) -> bool:
-    """Quantized weights stay as they are."""
-    return type(param) is nn.Parameter and param.is_floating_point() and param.itemsize > 1
+def _noise_for(model: PreTrainedModel, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Returns a flat random tensor that covers the model's largest matrix, scaled as an initial weight would be."""
+    largest = max(math.prod(whole_shape(weight)[-2:]) for weight in model.parameters())
+    hidden_size = whole_shape(next(model.get_input_embeddings().parameters()))[-1]
+    generator = torch.Generator().manual_seed(0)
+    pattern = torch.randn(min(largest, _PATTERN_LENGTH), generator=generator, dtype=torch.float32)
+    pattern = pattern.mul_(hidden_size**-0.5).to(device, dtype)
+    return pattern.repeat(math.ceil(largest / len(pattern)))
+
+
+def _stand_in_weight(noise: Tensor, name: str, shape: Any) -> Tensor:
+    values = noise[: math.prod(shape[-2:])].view(shape[-2:]).expand(shape)
+    if len(shape) < 2 and "bias" not in name:  # This is a scale, such as a norm's, so it lies near 1.
+        return values + 1
+    return values.data  # As views, all weights would share a version counter, which some adapters advance.
+
+
+def is_plain(weight: Tensor) -> bool:
+    """Tells whether a weight is an ordinary floating-point parameter, and not a quantized one."""
+    return type(weight) is nn.Parameter and weight.is_floating_point() and weight.itemsize > 1

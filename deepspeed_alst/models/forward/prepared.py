@@ -1,238 +1,245 @@
-"""The lasting change to a prepared model: its `forward` takes whole batches and runs on shards."""
+"""The `forward` of a prepared model, which takes a whole batch and runs the model on this rank's shard of it.
+
+`PreparedModel.forward` decides whether a call is sharded, and `PreparedModel._sharded` lists the steps of one that is.
+"""
 
 import functools
 import inspect
-import logging
-import re
-import types
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from deepspeed_alst.activations.plan import Plan
-from deepspeed_alst.batch.fingerprint import fingerprint
 from deepspeed_alst.kernels.table import KernelChoice
-from deepspeed_alst.models.checks.gradient_hooks import check_gradient_hooks, gradient_hook_ids
-from deepspeed_alst.models.checks.tokenwise import Checked, check_token_wise, hooks_that_see_tiles
+from deepspeed_alst.models.checks.model_checks import ModelChecks
+from deepspeed_alst.models.checks.tokenwise import CheckResult
+from deepspeed_alst.models.forward.interfaces import PassGuard, Planner
+from deepspeed_alst.models.forward.model_patch import attach_patch, patch_of, replace_methods
+from deepspeed_alst.models.forward.peers import Peers, RankReport
 from deepspeed_alst.models.forward.sharded_pass import ShardedPass
-from deepspeed_alst.models.forward.wrapper import entering, is_wrapped, leaving
+from deepspeed_alst.models.forward.wrapper import average_input_gradient, multiply_output_gradients, refresh_wrapper
 from deepspeed_alst.models.inputs import ShardedInputs
-from deepspeed_alst.models.intercept.mixers import sharded_mixers
 from deepspeed_alst.models.queries import QUERY, TeacherQuery
 from deepspeed_alst.models.state import ModelState
-from deepspeed_alst.models.structure.families import check_attachments
-from deepspeed_alst.models.structure.parts import find_parts, language_model
-from deepspeed_alst.models.vision.image_masks import read_image_masks
+from deepspeed_alst.models.structure.parts import language_model
 from deepspeed_alst.models.vision.media import PIXELS
 from deepspeed_alst.parallel.collectives import gather_or_raise
-from deepspeed_alst.parallel.groups import Group, Topology
+from deepspeed_alst.parallel.groups import Topology
 from deepspeed_alst.parallel.mpu import Mpu
 from deepspeed_alst.trees import tensors_in
 from deepspeed_alst.upstream.deepspeed import has_zero_hooks, is_partitioned
 from deepspeed_alst.upstream.patching import patch_attribute
 
-_ATTRIBUTE = "_sequence_parallel"
-_CACHES = ("cache", "past_key_values", "cache_params")
-_ABOUT_MEDIA = re.compile("^pixel_values|grid_thw$|token_type_ids$|^image_sizes$|^target_sizes|merge_sizes$")
-_SAME_ON_ALL_RANKS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "labels", "shift_labels")
-logger = logging.getLogger("deepspeed_alst")
-
-
-class Watch(Protocol):
-    """What the runtime checks around a training pass."""
-
-    def before(self) -> None: ...
-
-    def replicas_meet(self) -> bool: ...
-
-    def after(self, local: Tensor | None, loss: Tensor | None, error: Exception | None, group: Group) -> None: ...
-
-
-class Planner(Protocol):
-    """What picks the plan of each pass."""
-
-    def without_backward(self) -> Plan: ...
-
-    def request(self, inputs: ShardedInputs | None, draws_random: bool = False) -> Sequence[int]: ...
-
-    def plan(self, requests: Sequence[Sequence[int]], forward: Callable[..., Any], group: Group) -> Plan: ...
-
-    def track(self, results: Sequence[Tensor], replan: Callable[[Plan], None]) -> None: ...
+_CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 
 
 class PreparedModel:
-    """The state of one prepared model. It holds no closures, so `copy.deepcopy` gives a second prepared model."""
+    """A `PreparedModel` attaches itself to one model, and takes over that model's `forward` and `generate`.
 
-    def __init__(self, model: PreTrainedModel, mpu: Mpu, watch: Watch, planner: Planner, kernels: KernelChoice) -> None:
-        earlier = vars(model).get(_ATTRIBUTE)
-        self.model, self.mpu, self.watch, self.planner = model, mpu, watch, planner
+    It holds no closures, so `copy.deepcopy` of the model gives a second, independent prepared model. In its methods,
+    `call` holds all arguments of a call of the model by name.
+    """
+
+    def __init__(
+        self, model: PreTrainedModel, mpu: Mpu, guard: PassGuard, planner: Planner, kernels: KernelChoice
+    ) -> None:
+        self.model = model
+        self.mpu = mpu
+        self.guard = guard
+        self.planner = planner
         self.state = ModelState(kernels)
-        self.is_alone = False  # while the group's other ranks wait for this one
-        self._inside = self._sharding = self._warned = self._said_gathered = False
-        self._forward: Callable[..., Any] = earlier._forward if earlier else model.forward
-        self._generate: Callable[..., Any] | None = earlier._generate if earlier else getattr(model, "generate", None)
-        vars(model)[_ATTRIBUTE] = self
+        self.is_alone = False  # This is true while the group's other ranks wait for this one, as during a rollout.
+        self._is_inside_call = False
+        self._is_sharding = False
+
+        self._own_forward: Callable[..., Any] = model.forward
+        self._own_generate: Callable[..., Any] | None = getattr(model, "generate", None)
+        earlier = patch_of(model)
         if earlier is None:
-            model.forward = _method(model, self._forward, "forward")
-            if self._generate is not None:
-                model.generate = _method(model, self._generate, "generate")
-            if (decoder := find_parts(model).decoder) is not model:
-                decoder.register_forward_hook(_method(model, self.refuse_bypass, "refuse_bypass"))
+            replace_methods(model, self.refuse_unsharded_backward)
+        else:  # The model was prepared before, so its methods are replaced already.
+            self._own_forward = earlier._own_forward
+            self._own_generate = earlier._own_generate
+        self._checks = ModelChecks(model, self._own_forward)
+        attach_patch(model, self)
 
     @property
     def topology(self) -> Topology:
-        """The one that a pass would run on now."""
-        unsharded = self.is_alone or (self.mpu.settings.disable_in_eval and not self.model.training)
-        return Topology() if unsharded else self.mpu.topology
-
-    def generate(self, *args: Any, **kwargs: Any) -> Any:
-        assert self._generate is not None
-        with patch_attribute(self, "_inside", True):
-            return self._generate(
-                *args, **self._with_pixels_here(kwargs) | ({"synced_gpus": False} if self.is_alone else {})
-            )
-
-    def refuse_bypass(self, decoder: nn.Module, args: Any, output: Any) -> None:
-        """A hook on the decoder. Running it unsharded is harmless until backward."""
-        if not self._sharding and self.mpu.settings.size > 1:
-            for tensor in tensors_in(output):
-                if tensor.requires_grad:
-                    tensor.register_hook(_refuse_unsharded_gradient)
+        """Returns the ranks among which a pass would be sharded at this moment."""
+        if self.is_alone or (self.mpu.settings.disable_in_eval and not self.model.training):
+            return Topology()
+        return self.mpu.topology
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self.is_alone and any(is_partitioned(each) and not each.numel() for each in self.model.parameters()):
+        """Stands in for the model's `forward`. Calls that decode run unsharded, and all others on shards."""
+        if self.is_alone:
+            self._refuse_partitioned_weights()
+        if self._is_inside_call:  # The caller is `generate`, or the model's own code.
+            return self._own_forward(*args, **kwargs)
+
+        parameter_names = inspect.signature(self._own_forward).parameters
+        call = dict(zip(parameter_names, args, strict=False)) | kwargs
+        with patch_attribute(self, "_is_inside_call", True):
+            if self._is_decoding(call):
+                output = self._own_forward(*args, **self._with_pixels_on_device(kwargs))
+                self.refuse_unsharded_backward(self.model, args, output)
+                return output
+            output = self._sharded(call, set(parameter_names))
+
+        return_dict = call.get("return_dict")
+        if return_dict is None:
+            return_dict = self.model.config.return_dict
+        return output if return_dict else output.to_tuple()
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """Stands in for the model's `generate`, which always runs unsharded."""
+        assert self._own_generate is not None
+        kwargs = self._with_pixels_on_device(kwargs)
+        if self.is_alone:
+            kwargs["synced_gpus"] = False
+        with patch_attribute(self, "_is_inside_call", True):
+            return self._own_generate(*args, **kwargs)
+
+    def refuse_unsharded_backward(self, module: nn.Module, args: Any, output: Any) -> None:
+        """Makes backward through `output` raise if the model ran unsharded, which is harmless until then.
+
+        This is also a forward hook on the decoder, since a program can call the decoder directly.
+        """
+        if self._is_sharding or self.mpu.settings.size == 1:
+            return
+        for tensor in tensors_in(output):
+            if tensor.requires_grad:
+                tensor.register_hook(_refuse_unsharded_gradient)
+
+    def _sharded(self, call: dict[str, Any], parameter_names: set[str]) -> Any:
+        """Runs one pass on this rank's shard, and returns the whole batch's output. All ranks of a group call this."""
+        query = call.get(QUERY)
+        topology = query.topology if isinstance(query, TeacherQuery) else self.topology
+        is_sharded = topology is self.mpu.topology
+        has_backward = is_sharded and torch.is_grad_enabled()
+        is_training = self.model.training and torch.is_grad_enabled() and not self.is_alone
+        is_wrapped = refresh_wrapper(self.model)
+        if is_wrapped and isinstance(call.get("inputs_embeds"), Tensor):
+            call["inputs_embeds"] = average_input_gradient(call["inputs_embeds"], topology.sequence)
+        peers = self._peers(topology, is_training)
+
+        with peers.telling_other_replicas_of_errors():
+            # 1. Each rank takes its shard and checks the model. Nothing here communicates unless it fails.
+            with peers.sharing_errors():
+                inputs = self._take_shard(call, parameter_names, topology)
+                check_result = self._check_model(inputs)
+                report = self._report(inputs, check_result, has_backward)
+
+            # 2. The ranks make sure that they have the same batch, and learn each other's reports.
+            reports = peers.exchange_reports(call, report)
+
+            # 3. Every rank derives the same decisions from those reports.
+            self.state.gathers_mixers = any(report.gathers_mixers for report in reports)
+            inputs.runs_tower = self._must_run_tower(reports, peers, has_backward)
+            plan = self._plan(reports, peers, has_backward)
+
+        # 4. The model's own forward runs on the shard.
+        sharded_pass = ShardedPass(self.model, inputs, self.mpu.settings, self.state, plan)
+        with patch_attribute(self, "_is_sharding", is_sharded):
+            output = sharded_pass.run(self._own_forward)
+            self.refuse_unsharded_backward(self.model, (), output)
+
+        # 5. The ranks raise together if the pass failed on any of them, or if a training loss is not finite.
+        error = sharded_pass.errors[0] if sharded_pass.errors else None
+        with peers.telling_other_replicas_of_errors():
+            if is_training:
+                self.guard.after(sharded_pass.head.local_result, output.get("loss"), error, peers.group)
+            else:
+                gather_or_raise(peers.group, error)
+
+        # 6. The planner tracks the pass until its backward, as a later pass may need some of its memory.
+        if has_backward:
+            replan = functools.partial(sharded_pass.runner.replan, may_retile=not check_result.draws_random)
+            self.planner.track(tensors_in(output), replan)
+        return multiply_output_gradients(output, topology.sequence) if is_wrapped else output
+
+    def _peers(self, topology: Topology, is_training: bool) -> Peers:
+        # Replicas train in step, so an error in one must stop all of them. They may evaluate on their own.
+        replicas_meet = is_training and self.guard.replicas_meet()
+        return Peers(
+            group=self.mpu.world if replicas_meet else topology.sequence,
+            world=self.mpu.world,
+            sequence_size=topology.sequence.size,
+            replicas_run_ahead=is_training and not replicas_meet,
+            blank_report=RankReport(gathers_mixers=False, has_media=False, plan_request=self.planner.request(None)),
+        )
+
+    def _take_shard(self, call: dict[str, Any], parameter_names: set[str], topology: Topology) -> ShardedInputs:
+        if _has_cache(call):
+            raise ValueError("A key-value cache cannot be used in training. Call model.eval() first, or drop it.")
+        if torch.is_grad_enabled():
+            self.guard.before()
+        return ShardedInputs(self.model, self.state, call, parameter_names, topology, self.mpu.settings)
+
+    def _check_model(self, inputs: ShardedInputs) -> CheckResult:
+        # The checks run backward through the unsharded decoder, which its hook would otherwise refuse.
+        with patch_attribute(self, "_is_sharding", True):
+            return self._checks.run(inputs, self.mpu.settings.size)
+
+    def _report(self, inputs: ShardedInputs, check_result: CheckResult, has_backward: bool) -> RankReport:
+        if has_backward:
+            plan_request = self.planner.request(inputs, check_result.draws_random)
+        else:
+            plan_request = self.planner.request(None)
+        return RankReport(
+            gathers_mixers=bool(check_result.mixer_obstacle), has_media=bool(inputs.media), plan_request=plan_request
+        )
+
+    def _must_run_tower(self, reports: Sequence[RankReport], peers: Peers, has_backward: bool) -> bool:
+        """Tells whether the vision tower runs. All ranks must gather and reduce its weights alike."""
+        if any(report.has_media for report in reports):
+            return True
+        # A replica that has not reported may have images.
+        some_have_not_reported = peers.group.size < self.mpu.world.size
+        return some_have_not_reported and (has_backward or has_zero_hooks(self.model))
+
+    def _plan(self, reports: Sequence[RankReport], peers: Peers, has_backward: bool) -> Plan:
+        if not has_backward:
+            return self.planner.without_backward()
+        return self.planner.plan([report.plan_request for report in reports], self._own_forward, peers.group)
+
+    def _is_decoding(self, call: dict[str, Any]) -> bool:
+        """Tells whether the call is a step of a generation loop, which continues a KV cache or starts one."""
+        if QUERY in call:
+            return False
+        if _has_cache(call) and not self.model.training:
+            return True
+        return bool(call.get("use_cache")) and call.get("labels") is None and not torch.is_grad_enabled()
+
+    def _with_pixels_on_device(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Returns the arguments for an unsharded call. Loaders leave pixels in host memory, as a sharded pass wants."""
+        kwargs = dict(kwargs)
+        for name in PIXELS.values():
+            if isinstance(kwargs.get(name), Tensor):
+                kwargs[name] = kwargs[name].to(self.model.device)
+        return kwargs
+
+    def _refuse_partitioned_weights(self) -> None:
+        if any(is_partitioned(weight) and not weight.numel() for weight in self.model.parameters()):
             raise ValueError(
                 "One rank of a replica runs rollouts and reward functions, so they cannot call a model whose weights "
                 "ZeRO-3 has partitioned. Call the policy in rollout_func only, with ds3_gather_for_generation on."
             )
-        if self._inside:
-            return self._forward(*args, **kwargs)
-        names = inspect.signature(self._forward).parameters
-        call = dict(zip(names, args, strict=False)) | kwargs
-        has_cache = any(call.get(key) is not None for key in _CACHES)
-        decoding = call.get("use_cache") and call.get("labels") is None and not torch.is_grad_enabled()
-        with patch_attribute(self, "_inside", True):
-            if ((has_cache and not self.model.training) or decoding) and QUERY not in call:
-                output = self._forward(*args, **self._with_pixels_here(kwargs))
-                self.refuse_bypass(self.model, args, output)
-                return output
-            output = self._sharded(call, set(names), has_cache)
-        as_dict = call.get("return_dict")
-        return output if (self.model.config.return_dict if as_dict is None else as_dict) else output.to_tuple()
-
-    def _with_pixels_here(self, kwargs: dict[str, Any]) -> dict[str, Any]:
-        """For the model's own code, as loaders leave them in host memory for a sharded pass."""
-        pixels = {key: kwargs[key] for key in PIXELS.values() if isinstance(kwargs.get(key), Tensor)}
-        return kwargs | {key: value.to(self.model.device) for key, value in pixels.items()}
-
-    def _sharded(self, call: dict[str, Any], named: set[str], has_cache: bool) -> Any:
-        model, settings = self.model, self.mpu.settings
-        topology = call[QUERY].topology if isinstance(call.get(QUERY), TeacherQuery) else self.topology
-        wrapped = is_wrapped(model)
-        if wrapped and isinstance(call.get("inputs_embeds"), Tensor):
-            call["inputs_embeds"] = entering(call["inputs_embeds"], topology.sequence)
-        # Replicas train in step, so all of them must stop. They may evaluate on their own.
-        training = model.training and torch.is_grad_enabled() and not self.is_alone
-        runs_ahead = training and not self.watch.replicas_meet()
-        group = self.mpu.world if training and not runs_ahead else topology.sequence
-        error, request, checked, has_media = None, self.planner.request(None), Checked(), False
-        with_backward = torch.is_grad_enabled() and topology is self.mpu.topology
-        try:
-            if has_cache:
-                raise ValueError("A key-value cache cannot be used in training. Call model.eval() first, or drop it.")
-            if torch.is_grad_enabled():
-                self.watch.before()
-            inputs = ShardedInputs(model, self.state.findings.current(model), call, named, topology, settings)
-            checked, has_media = self._verify(inputs), bool(inputs.media)
-            if with_backward:
-                request = self.planner.request(inputs, checked.draws_random)
-        except Exception as caught:
-            error = caught
-        mine = [bool(checked.obstacle), has_media, *request]
-        with self._telling_other_replicas(runs_ahead, len(mine)):
-            reports = _check_same_batch(call, group, topology.sequence.size, error, mine)
-            self.state.gathers_mixers = any(report[0] for report in reports)
-            # Replicas that did not compare their batches must still gather and reduce the tower's weights alike.
-            unsure = group.size < self.mpu.world.size and (with_backward or has_zero_hooks(model))
-            inputs.runs_tower = unsure or any(report[1] for report in reports)
-            if with_backward:
-                plan = self.planner.plan([report[2:] for report in reports], self._forward, group)
-            else:
-                plan = self.planner.without_backward()
-
-        sharded = ShardedPass(model, inputs, settings, self.state, plan, checked.draws_random)
-        with patch_attribute(self, "_sharding", topology is self.mpu.topology):
-            output = sharded.run(self._forward)
-            self.refuse_bypass(model, (), output)
-        error = next(iter(sharded.errors), None)
-        with self._telling_other_replicas(runs_ahead, len(mine)):
-            if training:
-                self.watch.after(sharded.head.local_result, output.get("loss"), error, group)
-            else:
-                gather_or_raise(group, error)
-        if with_backward:
-            self.planner.track(tensors_in(output), sharded.layers.replan)
-        return leaving(output, topology.sequence) if wrapped else output
-
-    @contextmanager
-    def _telling_other_replicas(self, runs_ahead: bool, count: int) -> Iterator[None]:
-        """If the block raises, replicas that run ahead learn of it where they next compare `count` numbers."""
-        try:
-            yield
-        except Exception as error:
-            if runs_ahead:
-                logger.error("%s The other replicas will stop at this step's last micro-batch.", error)
-                _check_same_batch({}, self.mpu.world, 1, error, [0] * count)
-            raise
-
-    def _verify(self, inputs: ShardedInputs) -> Checked:
-        def check() -> Checked:
-            with patch_attribute(self, "_sharding", True):
-                checked = check_token_wise(self.model, self._forward, inputs.text_call)
-            self._say_if_gathered(checked.obstacle)
-            if not self._warned and (hooked := hooks_that_see_tiles(self.model)):
-                self._warned = True
-                warnings.warn(
-                    f"The hook on {hooked[0]} lies inside a decoder layer, so it sees tiles of tokens, and more than "
-                    "once. Hooks on a layer itself see the rank's whole shard, once a pass.",
-                    stacklevel=2,
-                )
-            return checked
-
-        findings = inputs.findings
-        check_attachments(self.model)
-        for name in inputs.token_types if inputs.tower else ():
-            find = functools.partial(read_image_masks, self.model, self._forward, name)
-            if (masks := findings.get(("image masks", name), find)).layers:
-                inputs.attend_two_ways(name, masks)
-        checked = findings.get(("token-wise", inputs.has_labels, *sorted(inputs.options)), check)
-        if self.mpu.settings.size > 1 and torch.is_grad_enabled() and (hooks := gradient_hook_ids(findings.parameters)):
-            findings.get(("gradient hooks", hooks), lambda: check_gradient_hooks(self.model))
-        return checked
-
-    def _say_if_gathered(self, obstacle: str | None) -> None:
-        sharded = sharded_mixers(find_parts(self.model).layers, bool(obstacle))
-        names = sorted({type(mixer).__name__ for mixer in sharded if not sharded[mixer]})
-        if names and not self._said_gathered:
-            self._said_gathered = True
-            warnings.warn(
-                f"{' and '.join(names)} cannot be sharded: {obstacle or 'it passes its state on in code of its own'}. "
-                "It runs on the gathered sequence. That is exact, but more ranks give it neither length nor speed.",
-                stacklevel=1,
-            )
 
 
 def prepared_of(model: nn.Module) -> PreparedModel:
-    """The patch of a prepared model, or of the one inside an engine or a PEFT wrapper."""
-    patch = vars(language_model(model)).get(_ATTRIBUTE)
-    if patch is None:
+    """Returns the `PreparedModel` of a model, or of the model inside an engine or a PEFT wrapper."""
+    prepared = patch_of(language_model(model))
+    if prepared is None:
         raise ValueError("This model is not prepared. Call deepspeed_alst.prepare(model, config) first.")
-    return patch
+    return prepared
+
+
+def _has_cache(call: dict[str, Any]) -> bool:
+    return any(call.get(name) is not None for name in _CACHE_ARGUMENTS)
 
 
 def _refuse_unsharded_gradient(grad: Tensor) -> None:
@@ -240,44 +247,3 @@ def _refuse_unsharded_gradient(grad: Tensor) -> None:
         "The decoder of a prepared model ran unsharded (called directly, with a cache, or under disable_in_eval), so "
         "every rank would add a whole gradient. To train, call the model itself, or use token_logprobs."
     )
-
-
-def _check_same_batch(
-    call: dict[str, Any], group: Group, size: int, error: Exception | None, more: Sequence[int]
-) -> list[list[int]]:
-    """Collective. Returns every rank's `more`, which rides along."""
-    tokens = call.get("input_ids") if call.get("input_ids") is not None else call.get("inputs_embeds")
-    rows, length = (*getattr(tokens, "shape", ()), 0, 0)[:2]
-    keys = (
-        *_SAME_ON_ALL_RANKS,
-        "ignore_index",
-        "logits_to_keep",
-        "cu_seq_lens_q",
-        "seq_idx",
-        *sorted(filter(_ABOUT_MEDIA.search, call)),
-    )
-    checksum = fingerprint([call.get(key) for key in keys]) if size > 1 and error is None else 0
-    reports = gather_or_raise(group, error, [rows, length, checksum, *more])
-    for rank, report in enumerate(reports):
-        first = rank - rank % size
-        if report[:3] != reports[first][:3]:
-            raise ValueError(
-                f"Ranks {group.ranks[first]} and {group.ranks[rank]} share a sequence but were given different "
-                f"batches (shapes {reports[first][:2]} and {report[:2]}). Every rank of a sequence-parallel group "
-                "passes the same whole batch: draw batches through deepspeed_alst.wrap_loader."
-            )
-    return [report[3:] for report in reports]
-
-
-def _method(model: nn.Module, original: Callable[..., Any], name: str) -> Any:
-    """A method of `model` that calls its patch. It shows the original's signature, which trainers inspect."""
-
-    def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return getattr(vars(self)[_ATTRIBUTE], name)(*args, **kwargs)
-
-    signature = inspect.signature(original)
-    own = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
-    functools.update_wrapper(method, original, updated=())
-    del method.__wrapped__  # type: ignore[attr-defined]  # Unwrapping must not lead past the patch.
-    method.__signature__ = signature.replace(parameters=[own, *signature.parameters.values()])  # type: ignore[attr-defined]
-    return types.MethodType(method, model)

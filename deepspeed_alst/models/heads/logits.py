@@ -1,4 +1,4 @@
-"""Learning what a model does to its logits without computing them."""
+"""Recording what a model does to its logits, without computing them."""
 
 import operator
 from collections.abc import Callable
@@ -8,39 +8,50 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Step = Callable[[Tensor], Tensor]
+LogitsTransform = Callable[[Tensor], Tensor]
 
 
-def _recorded(function: Callable[..., Tensor]) -> Callable[..., "DeferredLogits"]:
+def _recording(function: Callable[..., Tensor]) -> Callable[..., "DeferredLogits"]:
+    """Returns a method of `DeferredLogits` that records `function` in place of applying it."""
+
     def method(self: "DeferredLogits", *args: Any, **kwargs: Any) -> "DeferredLogits":
         if any(isinstance(arg, DeferredLogits) or (isinstance(arg, Tensor) and arg.requires_grad) for arg in args):
             raise _refusal("a learned factor")
-        return DeferredLogits(self.hidden, (*self.steps, lambda logits: function(logits, *args, **kwargs)))
+
+        def transform(logits: Tensor) -> Tensor:
+            return function(logits, *args, **kwargs)
+
+        return DeferredLogits(self.hidden, (*self.transforms, transform))
 
     return method
 
 
 @dataclass(frozen=True)
 class DeferredLogits:
-    """What the head returns while a model runs sharded. It records scales and soft caps, and refuses all else."""
+    """`DeferredLogits` are what the head returns while a model runs sharded.
+
+    They hold the head's input, `hidden`, which is `[1, shard, width]`. They record the scales, soft caps and casts that
+    the model applies to its logits, and refuse all other operations.
+    """
 
     hidden: Tensor
-    steps: tuple[Step, ...] = ()
+    transforms: tuple[LogitsTransform, ...] = ()
 
-    __mul__ = __rmul__ = _recorded(operator.mul)
-    __truediv__ = _recorded(operator.truediv)
-    tanh = _recorded(Tensor.tanh)
-    float = _recorded(Tensor.float)
-    to = _recorded(Tensor.to)
-    contiguous = _recorded(Tensor.contiguous)
+    __mul__ = _recording(operator.mul)
+    __rmul__ = _recording(operator.mul)
+    __truediv__ = _recording(operator.truediv)
+    tanh = _recording(Tensor.tanh)
+    float = _recording(Tensor.float)
+    to = _recording(Tensor.to)
+    contiguous = _recording(Tensor.contiguous)
 
-    def finisher(self) -> Step:
-        """The recorded steps as a function, which does not hold the hidden states."""
-        steps = self.steps
+    def finisher(self) -> LogitsTransform:
+        """Returns a function that applies the recorded transforms to real logits, and does not keep `hidden` alive."""
+        transforms = self.transforms
 
         def finish(logits: Tensor) -> Tensor:
-            for step in steps:
-                logits = step(logits)
+            for transform in transforms:
+                logits = transform(logits)
             return logits
 
         return finish
@@ -62,5 +73,7 @@ class DeferredLogits:
         raise _refusal(name)
 
 
-def _refusal(what: str) -> ValueError:
-    return ValueError(f"This model applies {what} to its logits. Only constant scales and soft caps can be sharded.")
+def _refusal(operation: str) -> ValueError:
+    return ValueError(
+        f"This model applies {operation} to its logits. Only constant scales and soft caps can be sharded."
+    )

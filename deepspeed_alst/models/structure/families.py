@@ -1,4 +1,7 @@
-"""Refusing models that are not known to train exactly."""
+"""The table of verified model families, and the refusal of models that are not known to train exactly.
+
+`make sweep` writes the table. A verdict in it is `EXACT`, `BY_FRAME`, or the reason for a refusal.
+"""
 
 import copy
 import functools
@@ -23,99 +26,48 @@ from deepspeed_alst.upstream.transformers import custom_loss_function, uses_atte
 
 TABLE = "families.json"
 EXACT = "exact"
-BY_FRAME = "exact, by frame"  # of videos whose frames do not attend to each other
+BY_FRAME = "exact, by frame"  # The frames of a video do not attend to each other, so ranks can encode them apart.
 
 
 def verdicts() -> dict[str, str]:
-    """By class name: "exact", or why the family is refused. `make sweep` writes the table."""
+    """Returns the verdict on training with text, by the name of the model's class."""
     return _table()["families"]
 
 
 def media_verdict(model: PreTrainedModel, modality: str) -> str:
-    """For "image" or "video": "exact", `BY_FRAME`, or why such input is refused."""
-    found = _table()[modality].get(_family(model)) if is_from_transformers(type(model)) else None
-    return found or "it is not among the families that are verified on them"
-
-
-def model_class(config: PreTrainedConfig) -> Any:
-    """What loads all of a model, tower included, unless only its language model is known to train exactly."""
-    whole = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type)
-    is_best = whole and (verdicts().get(whole) == EXACT or config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-    return AutoModelForImageTextToText if is_best else AutoModelForCausalLM
+    """Returns the verdict on training this model with the modality "image" or "video"."""
+    return _look_up(model, _table()[modality]) or "it is not among the families that are verified on them"
 
 
 def swept_on() -> dict[str, str]:
-    """The versions of the libraries that the table was made with."""
+    """Returns the versions of the libraries that the table was made with."""
     return _table()["versions"]
 
 
-@functools.cache
-def _table() -> dict[str, dict[str, str]]:
-    return json.loads(resources.files(__package__).joinpath(TABLE).read_text(encoding="utf-8"))
+def model_class(config: PreTrainedConfig) -> Any:
+    """Returns the auto class that loads the whole model, or without its tower if only that is known to be exact."""
+    class_with_tower = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type)
+    if class_with_tower is None:
+        return AutoModelForCausalLM
+    has_text_only_class = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    if has_text_only_class and verdicts().get(class_with_tower) != EXACT:
+        return AutoModelForCausalLM
+    return AutoModelForImageTextToText
 
 
 def check_model(model: PreTrainedModel, settings: Settings) -> None:
-    """Raise `ValueError`, with the reason, unless this model trains exactly under these settings."""
-    name = type(model).__name__
+    """Raises `ValueError`, with the reason, unless this model trains exactly under these settings."""
     if not settings.allow_unverified_model:
-        verdict = verdicts().get(_family(model)) if is_from_transformers(type(model)) else None
-        if verdict != EXACT:
-            unlisted = f"it is not among the families verified on transformers {swept_on()['transformers']}"
-            raise ValueError(
-                f"{name} is not known to train exactly: {verdict or unlisted}. "
-                "Check it with `deepspeed-alst verify MODEL`; if that passes, set "
-                "sequence_parallel.allow_unverified_model to true."
-            )
-    layers, config = find_parts(model).layers, model.config.get_text_config()
-    if getattr(model.config, "is_encoder_decoder", False) and find_parts(model).head_kind is not HeadKind.LANGUAGE:
-        raise ValueError(f"{name} is an encoder-decoder. Only decoders can be sharded.")
-    if not uses_attention_interface(model) and not all(map(mixers_of, layers)):
-        raise ValueError(f"{name} mixes tokens in its own code, outside transformers' attention interface.")
+        _check_family(model)
+    _check_architecture(model)
     _check_positions(model)
     check_attachments(model)
-    if not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", None) in (True, "all"):
-        raise ValueError(f"{name} is configured for bidirectional attention. Only causal attention can be sharded.")
-    for option in ("alibi", "z_loss_coefficient", "layerdrop"):
-        if getattr(config, option, None):
-            raise ValueError(f"{name} is configured with {option}, which cannot be sharded.")
-    for kind in getattr(config, "layer_types", None) or ():
-        if "sparse" in kind:
-            raise ValueError(f"{name} has layers of the type {kind}. Sparse attention cannot be sharded.")
-    if getattr(config, "num_kv_shared_layers", 0) and settings.activation_checkpointing:
-        raise ValueError(
-            f"{name} shares keys and values between layers (num_kv_shared_layers), so a layer cannot be recomputed "
-            "alone. Set sequence_parallel.activation_checkpointing to false."
-        )
-    heads = getattr(config, "num_attention_heads", None)
-    if isinstance(heads, int) and settings.size // settings.ring_size > heads:
-        raise ValueError(
-            f"sequence_parallel.size {settings.size} with ring_size {settings.ring_size} needs more than the {heads} "
-            f"attention heads of {name}. Set ring_size to {smallest_ring(settings.size, heads)}."
-        )
-
-
-def _family(model: PreTrainedModel) -> str:
-    """A model with another head, or none, has the decoder of its family's language model."""
-    name = type(model).__name__
-    if model.get_output_embeddings() is not None:
-        return name
-    names = {**MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, **MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}
-    return names.get(model.config.model_type, name)
-
-
-def _check_positions(model: PreTrainedModel) -> None:
-    name, decoder = type(model).__name__, find_parts(model).decoder
-    if any(hasattr(part, "create_position_ids_from_input_ids") for part in decoder.modules()):
-        raise ValueError(
-            f"{name} numbers its positions from the padding token's id, so documents cannot be told apart."
-        )
-    has_table = any(type(child).__name__.endswith("PositionalEmbedding") for child in decoder.children())
-    if has_table and "position_ids" not in inspect.signature(decoder.forward).parameters:
-        raise ValueError(f"{name} takes no position_ids, so it would number the tokens of each shard from zero.")
+    _check_config_options(model)
+    _check_settings(model, settings)
 
 
 def check_attachments(model: PreTrainedModel) -> None:
-    """What a user can add to a model at any time, and the token-wise check does not see."""
+    """Refuses adapters and loss functions that a user can add at any time, and the token-wise check does not see."""
     for name, adapter in getattr(model, "peft_config", {}).items():
         if getattr(adapter, "alora_invocation_tokens", None):
             raise ValueError(
@@ -132,22 +84,102 @@ def check_attachments(model: PreTrainedModel) -> None:
 
 
 def check_attention_only(config: PreTrainedConfig) -> None:
-    """Raise `ValueError` unless sharding attention alone, with no say over the rest of the model, is exact."""
+    """Raises `ValueError` unless it is exact to shard only the attention, with no control over the other code."""
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(copy.deepcopy(config), attn_implementation="eager")
     check_model(model, Settings(activation_checkpointing=False))
     layers = find_parts(model).layers
-    obstacles = {
-        "recurrent or convolution layers": any(map(mixers_of, layers)),
-        "a scale that depends on a token's index": any(map(indexes_tokens, layers)),
-        "a router balance loss": getattr(config, "output_router_logits", False),
-        "a rotary embedding that depends on the length": re.search(
-            "'(dynamic|longrope)'", str(getattr(config, "rope_parameters", ""))
-        ),
-    }
-    for obstacle, present in obstacles.items():
-        if present:
-            raise ValueError(
-                f"{type(model).__name__} has {obstacle}, which pre-sharded batches cannot train exactly. "
-                "Use deepspeed_alst.prepare, which can."
-            )
+    if any(map(mixers_of, layers)):
+        obstacle = "recurrent or convolution layers"
+    elif any(map(indexes_tokens, layers)):
+        obstacle = "a scale that depends on a token's index"
+    elif getattr(config, "output_router_logits", False):
+        obstacle = "a router balance loss"
+    elif re.search("'(dynamic|longrope)'", str(getattr(config, "rope_parameters", ""))):
+        obstacle = "a rotary embedding that depends on the length"
+    else:
+        return
+    raise ValueError(
+        f"{type(model).__name__} has {obstacle}, which pre-sharded batches cannot train exactly. "
+        "Use deepspeed_alst.prepare, which can."
+    )
+
+
+@functools.cache
+def _table() -> dict[str, dict[str, str]]:
+    return json.loads(resources.files(__package__).joinpath(TABLE).read_text(encoding="utf-8"))
+
+
+def _look_up(model: PreTrainedModel, verdicts_by_class: dict[str, str]) -> str | None:
+    """Returns the model's verdict, or None if the table does not cover its class."""
+    if not is_from_transformers(type(model)):
+        return None
+    class_name = type(model).__name__
+    if model.get_output_embeddings() is None:
+        # A model with another head, or with none, has the same decoder as its family's language model.
+        language_classes = {**MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, **MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}
+        class_name = language_classes.get(model.config.model_type, class_name)
+    return verdicts_by_class.get(class_name)
+
+
+def _check_family(model: PreTrainedModel) -> None:
+    verdict = _look_up(model, verdicts())
+    if verdict != EXACT:
+        reason = verdict or f"it is not among the families verified on transformers {swept_on()['transformers']}"
+        raise ValueError(
+            f"{type(model).__name__} is not known to train exactly: {reason}. "
+            "Check it with `deepspeed-alst verify MODEL`; if that passes, set "
+            "sequence_parallel.allow_unverified_model to true."
+        )
+
+
+def _check_architecture(model: PreTrainedModel) -> None:
+    name = type(model).__name__
+    parts = find_parts(model)
+    if getattr(model.config, "is_encoder_decoder", False) and parts.head_kind is not HeadKind.LANGUAGE:
+        raise ValueError(f"{name} is an encoder-decoder. Only decoders can be sharded.")
+    if not uses_attention_interface(model) and not all(map(mixers_of, parts.layers)):
+        raise ValueError(f"{name} mixes tokens in its own code, outside transformers' attention interface.")
+
+
+def _check_positions(model: PreTrainedModel) -> None:
+    name = type(model).__name__
+    decoder = find_parts(model).decoder
+    if any(hasattr(module, "create_position_ids_from_input_ids") for module in decoder.modules()):
+        raise ValueError(
+            f"{name} numbers its positions from the padding token's id, so documents cannot be told apart."
+        )
+    has_position_table = any(type(child).__name__.endswith("PositionalEmbedding") for child in decoder.children())
+    if has_position_table and "position_ids" not in inspect.signature(decoder.forward).parameters:
+        raise ValueError(f"{name} takes no position_ids, so it would number the tokens of each shard from zero.")
+
+
+def _check_config_options(model: PreTrainedModel) -> None:
+    """Refuses the options of a model's config that make an otherwise exact family inexact."""
+    name = type(model).__name__
+    config = model.config.get_text_config()
+    if not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", None) in (True, "all"):
+        raise ValueError(f"{name} is configured for bidirectional attention. Only causal attention can be sharded.")
+    for option in ("alibi", "z_loss_coefficient", "layerdrop"):
+        if getattr(config, option, None):
+            raise ValueError(f"{name} is configured with {option}, which cannot be sharded.")
+    for layer_type in getattr(config, "layer_types", None) or ():
+        if "sparse" in layer_type:
+            raise ValueError(f"{name} has layers of the type {layer_type}. Sparse attention cannot be sharded.")
+
+
+def _check_settings(model: PreTrainedModel, settings: Settings) -> None:
+    """Refuses the settings of the `sequence_parallel` section that this model cannot run with."""
+    name = type(model).__name__
+    config = model.config.get_text_config()
+    if getattr(config, "num_kv_shared_layers", 0) and settings.activation_checkpointing:
+        raise ValueError(
+            f"{name} shares keys and values between layers (num_kv_shared_layers), so a layer cannot be recomputed "
+            "alone. Set sequence_parallel.activation_checkpointing to false."
+        )
+    heads = getattr(config, "num_attention_heads", None)
+    if isinstance(heads, int) and settings.size // settings.ring_size > heads:
+        raise ValueError(
+            f"sequence_parallel.size {settings.size} with ring_size {settings.ring_size} needs more than the {heads} "
+            f"attention heads of {name}. Set ring_size to {smallest_ring(settings.size, heads)}."
+        )

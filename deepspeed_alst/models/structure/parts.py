@@ -1,9 +1,10 @@
-"""Finding the parts of a transformers model by their structure, not their family."""
+"""Finding the parts of a transformers model by their structure, and not by the name of its family."""
 
-import itertools
 import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from typing import Any
 
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -16,7 +17,7 @@ _MIXER_CLASS = re.compile(
 
 
 class HeadKind(Enum):
-    """By the end of the class's name, where that tells."""
+    """A `HeadKind` says what a model makes of its last hidden states. Its value is how such classes' names end."""
 
     LANGUAGE = "ForCausalLM"
     POOLED = "ForSequenceClassification"
@@ -26,91 +27,117 @@ class HeadKind(Enum):
 
 @dataclass(frozen=True)
 class Parts:
-    decoder: nn.Module  # holds the layers
+    """`Parts` are the modules of a model that a sharded pass takes over.
+
+    Attributes:
+        decoder: The module that holds the token embedding and the layers.
+        layers: The decoder layers, in order.
+        head: The module that turns hidden states into logits or scores. A bare decoder has an `nn.Identity` here.
+        head_kind: What the head computes.
+        configs: Each distinct config object that a module of the model holds.
+    """
+
+    decoder: nn.Module
     layers: list[nn.Module]
-    head: nn.Module  # without weights in a bare decoder
+    head: nn.Module
     head_kind: HeadKind
     configs: list[PreTrainedConfig]
 
     @property
     def norms(self) -> list[nn.Module]:
-        """Norms outside the layers."""
+        """Returns the decoder's norms that lie outside its layers."""
         return [child for child in self.decoder.children() if type(child).__name__.endswith("Norm")]
 
     @property
     def rotaries(self) -> list[nn.Module]:
-        return [part for part in self.decoder.modules() if type(part).__name__.endswith("RotaryEmbedding")]
+        """Returns the decoder's rotary embeddings."""
+        return [module for module in self.decoder.modules() if type(module).__name__.endswith("RotaryEmbedding")]
 
 
 def language_model(model: nn.Module) -> PreTrainedModel:
-    """The transformers model in `model`, which PEFT or DeepSpeed may have wrapped."""
-    found = (
-        [part for part in model.modules() if isinstance(part, PreTrainedModel)] if isinstance(model, nn.Module) else []
-    )
-    if not found:
+    """Returns the transformers model inside `model`, which PEFT, DeepSpeed or a user may have wrapped around it."""
+    candidates = []
+    if isinstance(model, nn.Module):
+        candidates = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+    if not candidates:
         raise ValueError(f"{type(model).__name__} is not a transformers model. Pass a causal language model.")
-    # A user's wrapper may derive from PreTrainedModel too.
-    return next((part for part in found[:-1] if not _is_wrapper(part)), found[-1])
-
-
-def is_from_transformers(kind: type) -> bool:
-    return kind.__module__.startswith("transformers.models.")
-
-
-def backbone_of(model: PreTrainedModel) -> nn.Module:
-    """The child that holds the token embedding."""
-    embedding = model.get_input_embeddings()
-    return next(child for child in model.children() if any(part is embedding for part in child.modules()))
+    for candidate in candidates[:-1]:
+        if not _is_users_wrapper(candidate):
+            return candidate
+    return candidates[-1]
 
 
 def find_parts(model: PreTrainedModel) -> Parts:
-    name, (head, kind) = type(model).__name__, _find_head(model)
+    """Returns the model's parts. Raises `ValueError` if it has no decoder or head that can be sharded."""
+    head, head_kind = _find_head(model)
     if isinstance(head, nn.ModuleList):
-        raise ValueError(f"{name} has a head for each of several streams of tokens. Only one stream can be sharded.")
+        raise ValueError(
+            f"{type(model).__name__} has a head for each of several streams of tokens. Only one stream can be sharded."
+        )
+    decoder, layers = _find_decoder(model)
+    configs_by_id = {id(module.config): module.config for module in model.modules() if _has_config(module)}
+    return Parts(decoder=decoder, layers=layers, head=head, head_kind=head_kind, configs=list(configs_by_id.values()))
+
+
+def backbone_of(model: PreTrainedModel) -> nn.Module:
+    """Returns the child of the model that holds its token embedding."""
     embedding = model.get_input_embeddings()
-    # The text decoder is the innermost module with both the token embedding and a stack of layers, or a child with one.
-    owners = [part for part in model.modules() if any(sub is embedding for sub in part.modules())][::-1]
-    for is_nested, owner in itertools.product((False, True), owners):
-        near = (part for child in owner.children() for part in child.children()) if is_nested else owner.children()
-        if stacks := [part for part in near if isinstance(part, nn.ModuleList) and _is_stack(part)]:
-            configs = {id(part.config): part.config for part in model.modules() if _has_config(part)}
-            return Parts(owner, [layer for stack in stacks for layer in stack], head, kind, list(configs.values()))
-    raise ValueError(f"{name} has no stack of decoder layers beside its token embedding.")
+    return next(child for child in model.children() if contains(child, embedding))
+
+
+def padding_id_of(model: PreTrainedModel) -> int | None:
+    return getattr(model.config.get_text_config(), "pad_token_id", None)
 
 
 def mlps_of(layer: nn.Module) -> list[nn.Module]:
+    """Returns the layer's MLPs and mixtures of experts."""
     return [child for name, child in layer.named_children() if name in _MLP_NAMES]
 
 
 def mixers_of(layer: nn.Module) -> list[nn.Module]:
-    """The mixers: children that pass state along the sequence by recurrence or convolution."""
-    return [
-        child
-        for child in layer.children()
-        if _MIXER_CLASS.search(type(child).__name__) or any(isinstance(part, nn.Conv1d) for part in child.modules())
-    ]
+    """Returns the layer's mixers: the children that pass a state along the sequence by recurrence or convolution."""
+    return [child for child in layer.children() if _is_mixer(child)]
 
 
 def indexes_tokens(layer: nn.Module) -> list[nn.Module]:
-    """Attention modules that scale queries by a token's index in their input (Llama 4's temperature tuning)."""
-    return [part for part in layer.children() if getattr(part, "attn_temperature_tuning", 0) and not part.use_rope]
+    """Returns the layer's attention modules that scale queries by a token's index, as Llama 4's temperature does."""
+    return [child for child in layer.children() if getattr(child, "attn_temperature_tuning", 0) and not child.use_rope]
 
 
-def _is_wrapper(model: PreTrainedModel) -> bool:
-    holds_another = any(isinstance(part, PreTrainedModel) for part in itertools.islice(model.modules(), 1, None))
+def contains(module: nn.Module, target: nn.Module) -> bool:
+    """Tells whether `target` is `module` or lies anywhere inside it."""
+    return any(submodule is target for submodule in module.modules())
+
+
+def is_from_transformers(model_class: type) -> bool:
+    """Tells whether the class is one of transformers' own models, and not remote code or a user's subclass."""
+    return model_class.__module__.startswith("transformers.models.")
+
+
+def is_from_packages(function: Any, packages: Sequence[str]) -> bool:
+    """Tells whether a function, or the one inside a `functools.partial`, was defined in one of these packages."""
+    module_name = getattr(getattr(function, "func", function), "__module__", None) or ""
+    return any(module_name.startswith(f"{package}.") for package in packages)
+
+
+def _is_users_wrapper(model: PreTrainedModel) -> bool:
+    """Tells whether this is a user's module around a model, which may derive from `PreTrainedModel` too."""
+    holds_another = any(isinstance(module, PreTrainedModel) and module is not model for module in model.modules())
     return holds_another and not is_from_transformers(type(model)) and model.get_output_embeddings() is None
 
 
 def _find_head(model: PreTrainedModel) -> tuple[nn.Module, HeadKind]:
-    if (head := model.get_output_embeddings()) is not None:
-        return head, HeadKind.LANGUAGE
+    language_head = model.get_output_embeddings()
+    if language_head is not None:
+        return language_head, HeadKind.LANGUAGE
     name = type(model).__name__
-    for kind in (kind for kind in (HeadKind.POOLED, HeadKind.TOKEN) if name.endswith(kind.value)):
-        backbone = backbone_of(model)
-        heads = [child for child in model.children() if child is not backbone and list(child.parameters())]
-        # Encoders' classifiers, which have other names, pool the first token.
-        if len(heads) == 1 and (kind is HeadKind.TOKEN or hasattr(model, "score")):
-            return heads[0], kind
+    for kind in (HeadKind.POOLED, HeadKind.TOKEN):
+        if name.endswith(kind.value):
+            backbone = backbone_of(model)
+            heads = [child for child in model.children() if child is not backbone and list(child.parameters())]
+            # A pooled head that is not called `score` is an encoder's, which pools the first token and not the last.
+            if len(heads) == 1 and (kind is HeadKind.TOKEN or hasattr(model, "score")):
+                return heads[0], kind
     if name.endswith(HeadKind.NONE.value) and model.base_model is model:
         return nn.Identity(), HeadKind.NONE
     raise ValueError(
@@ -119,11 +146,41 @@ def _find_head(model: PreTrainedModel) -> tuple[nn.Module, HeadKind]:
     )
 
 
-def _is_stack(modules: nn.ModuleList) -> bool:
-    return len(modules) > 0 and all(
-        isinstance(part, GradientCheckpointingLayer) or type(part).__name__.endswith(("Layer", "Block"))
-        for part in modules
-    )
+def _find_decoder(model: PreTrainedModel) -> tuple[nn.Module, list[nn.Module]]:
+    """Returns the text decoder and its layers.
+
+    The decoder is the innermost module that holds the token embedding and has a stack of layers as a child. If there is
+    no such module, the stack may be a grandchild.
+    """
+    embedding = model.get_input_embeddings()
+    innermost_first = [module for module in model.modules() if contains(module, embedding)][::-1]
+    for candidate in innermost_first:
+        if layers := _stacked_layers(candidate.children()):
+            return candidate, layers
+    for candidate in innermost_first:
+        grandchildren = [grandchild for child in candidate.children() for grandchild in child.children()]
+        if layers := _stacked_layers(grandchildren):
+            return candidate, layers
+    raise ValueError(f"{type(model).__name__} has no stack of decoder layers beside its token embedding.")
+
+
+def _stacked_layers(modules: Iterable[nn.Module]) -> list[nn.Module]:
+    """Returns the entries of each of `modules` that is a list of nothing but layers."""
+    layers: list[nn.Module] = []
+    for module in modules:
+        if isinstance(module, nn.ModuleList) and all(map(_is_layer, module)):
+            layers.extend(module)
+    return layers
+
+
+def _is_layer(module: nn.Module) -> bool:
+    return isinstance(module, GradientCheckpointingLayer) or type(module).__name__.endswith(("Layer", "Block"))
+
+
+def _is_mixer(module: nn.Module) -> bool:
+    if _MIXER_CLASS.search(type(module).__name__):
+        return True
+    return any(isinstance(submodule, nn.Conv1d) for submodule in module.modules())
 
 
 def _has_config(module: nn.Module) -> bool:

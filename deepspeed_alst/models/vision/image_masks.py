@@ -1,4 +1,4 @@
-"""Finding the layers in which an image's tokens attend to each other both ways, as in Gemma-3."""
+"""Finding the layers in which the tokens of an image attend to each other in both directions, as in Gemma-3."""
 
 import math
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from deepspeed_alst.attention.sharded import AttentionCall
@@ -16,63 +17,97 @@ from deepspeed_alst.models.structure.parts import find_parts
 from deepspeed_alst.upstream.patching import patch_attribute
 from deepspeed_alst.zero.hooks import without_zero_hooks
 
-_IMAGES = (0, 1, 1, 1, 1, 1, 1, 0, 0, 2, 2, 0)  # of the tokens that the model is shown
-_WINDOW = 4  # that it has meanwhile, shorter than the first image
+# The model is shown one token for each entry, which is the number of that token's image, or 0 for text.
+_IMAGE_NUMBERS = (0, 1, 1, 1, 1, 1, 1, 0, 0, 2, 2, 0)
+_TRIAL_WINDOW = 4  # This replaces the model's sliding window meanwhile, and is shorter than the first image.
 
 
 class ImageMasks(NamedTuple):
-    """`layers` has False if those with full attention do, and True if those with a window do.
+    """`ImageMasks` say where a model lets the tokens of an image see each other in both directions.
 
-    Our window also holds within an image. Where the model's does not, an image may have `longest` tokens.
+    Attributes:
+        layers: This holds False if layers with full attention do so, and True if layers with a sliding window do.
+        max_image_tokens: Our window also applies within an image. If the model's does not, the two agree only on images
+            that fit in the window. Otherwise this is infinite.
     """
 
     layers: frozenset[bool]
-    longest: float
+    max_image_tokens: float
 
 
 class _ReachedDecoder(Exception):
-    pass
+    """The model has handed its masks to its decoder, so the rest of its forward need not run."""
 
 
 def read_image_masks(model: PreTrainedModel, forward: Callable[..., Any], argument: str) -> ImageMasks:
-    """The model is shown token types under `argument`, and the masks that it then hands to its decoder are read."""
-    parts, device = find_parts(model), next(model.get_input_embeddings().parameters()).device
-    images, masks = torch.tensor(_IMAGES, device=device), dict[str, Any]()
-    tokens, zero = torch.arange(len(images), device=device), images.new_zeros(1, 1)
+    """Shows the model the token types of two images under `argument`, and interprets the masks that it builds."""
+    device = next(model.get_input_embeddings().parameters()).device
+    image_numbers = torch.tensor(_IMAGE_NUMBERS, device=device)
+    positions = torch.arange(len(image_numbers), device=device)
+    distance = positions[:, None] - positions  # `[queries, keys]`, and negative where the key comes later
+    same_image = (image_numbers[:, None] == image_numbers) & (image_numbers > 0)
 
-    def evaluate(mask_function: Callable[..., Any], **options: Any) -> Any:
-        return mask_function(zero, zero, tokens[:, None], tokens[None])[None, None]
+    two_way_layers = set()
+    max_image_tokens = math.inf
+    for layer_type, mask in _masks_for_decoder(model, forward, argument, image_numbers).items():
+        if mask is None:
+            continue
+        mask = mask[0, 0]
+        if not (mask & (distance < 0)).any():  # The mask is causal.
+            continue
+        has_window = layer_type == "sliding_attention"
+        two_way_layers.add(has_window)
+        our_mask = (distance >= 0) | same_image
+        if has_window:
+            our_mask &= distance < _TRIAL_WINDOW
+        if torch.equal(mask, our_mask):
+            continue
+        if not torch.equal(mask, our_mask | same_image):
+            raise ValueError(
+                f"With {argument}, tokens see later ones outside their own image, which cannot be sharded."
+            )
+        max_image_tokens = _sliding_window_of(model) or 0
+    return ImageMasks(layers=frozenset(two_way_layers), max_image_tokens=max_image_tokens)
 
-    def note(*args: Any, attention_mask: Any = None, **kwargs: Any) -> None:
-        masks.update(attention_mask if isinstance(attention_mask, dict) else {"full_attention": attention_mask})
+
+def _masks_for_decoder(
+    model: PreTrainedModel, forward: Callable[..., Any], argument: str, image_numbers: Tensor
+) -> dict[str, Tensor | None]:
+    """Runs the model as far as its decoder, and returns the `[1, 1, queries, keys]` mask for each type of layer."""
+    parts = find_parts(model)
+    positions = torch.arange(len(image_numbers), device=image_numbers.device)
+    masks: dict[str, Tensor | None] = {}
+
+    def build_mask(mask_function: Callable[..., Any], **options: Any) -> Tensor:
+        row = head = image_numbers.new_zeros(1, 1)
+        return mask_function(row, head, positions[:, None], positions[None])[None, None]
+
+    def record_masks(*args: Any, attention_mask: Any = None, **kwargs: Any) -> None:
+        if isinstance(attention_mask, dict):
+            masks.update(attention_mask)
+        else:
+            masks["full_attention"] = attention_mask
         raise _ReachedDecoder
 
-    window = getattr(config := model.config.get_text_config(), "sliding_window", None)
     with ExitStack() as stack:
-        if window:
-            stack.enter_context(patch_attribute(config, "sliding_window", _WINDOW))
-        stack.enter_context(stand_in_weights(model, torch.float32, device))
-        for context in (without_zero_hooks([model]), unrecorded(), torch.no_grad(), suppress(_ReachedDecoder)):
-            stack.enter_context(context)
-        stack.enter_context(intercept_attention(parts.configs, AttentionRoute(_never, make_mask=evaluate)))
-        stack.enter_context(patch_attribute(parts.decoder, "forward", note))
-        ids = torch.full_like(images, 3)[None]
-        forward(input_ids=ids, position_ids=tokens[None], use_cache=False, **{argument: images.clamp(max=1)[None]})
-    distance, found, longest = tokens[:, None] - tokens, set(), math.inf
-    same_image = (images[:, None] == images) & (images > 0)
-    for kind, mask in masks.items():
-        if mask is None or not (mask[0, 0] & (distance < 0)).any():
-            continue
-        near = distance < (_WINDOW if kind == "sliding_attention" else len(tokens))
-        if not torch.equal(mask[0, 0], ours := ((distance >= 0) | same_image) & near):
-            if not torch.equal(mask[0, 0], ours | same_image):
-                raise ValueError(
-                    f"With {argument}, tokens see later ones outside their own image, which cannot be sharded."
-                )
-            longest = window or 0
-        found.add(kind == "sliding_attention")
-    return ImageMasks(frozenset(found), longest)
+        if _sliding_window_of(model):
+            stack.enter_context(patch_attribute(model.config.get_text_config(), "sliding_window", _TRIAL_WINDOW))
+        stack.enter_context(stand_in_weights(model, torch.float32, image_numbers.device))
+        stack.enter_context(without_zero_hooks([model]))
+        stack.enter_context(unrecorded())
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(suppress(_ReachedDecoder))
+        stack.enter_context(intercept_attention(parts.configs, AttentionRoute(_refuse_attention, make_mask=build_mask)))
+        stack.enter_context(patch_attribute(parts.decoder, "forward", record_masks))
+        text_ids = torch.full_like(image_numbers, 3)[None]
+        token_types = image_numbers.clamp(max=1)[None]
+        forward(input_ids=text_ids, position_ids=positions[None], use_cache=False, **{argument: token_types})
+    return masks
 
 
-def _never(call: AttentionCall) -> Any:
+def _sliding_window_of(model: PreTrainedModel) -> int | None:
+    return getattr(model.config.get_text_config(), "sliding_window", None)
+
+
+def _refuse_attention(call: AttentionCall) -> Tensor:
     raise ValueError("This model attends before its decoder, which cannot be sharded.")

@@ -1,4 +1,7 @@
-"""A processor's images and videos, as items that the tower can encode apart. All on the CPU."""
+"""A processor's images and videos, cut into items that the tower can encode apart.
+
+An item is an image, a video, or a frame of a video. Pixels stay where they are until an item is encoded.
+"""
 
 import inspect
 import itertools
@@ -11,94 +14,154 @@ from torch import Tensor
 
 from deepspeed_alst.parallel.indices import as_slice
 
-PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}
+PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}  # This is the pixels' argument for each modality.
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
-
-
-def arguments_of(function: Callable[..., Any]) -> list[str]:
-    parameters = inspect.signature(function).parameters.values()
-    return [each.name for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
 
 
 @dataclass(frozen=True)
 class Media:
-    """One modality of a batch. Item i has `edges[i]:edges[i + 1]` of `pixels` along `dim`, and entry i of `sides`.
+    """A `Media` holds all items of one modality in a batch.
 
-    `slots` are those of its placeholder tokens, and `patches` has each item's count.
+    Attributes:
+        pixels: The pixels of all items.
+        dim: The dimension of `pixels` along which the items lie.
+        edges: Item `i` has the range from `edges[i]` to `edges[i + 1]` of that dimension.
+        per_item: The tower's arguments that have an entry for each item, such as `image_grid_thw`.
+        options: The tower's other arguments.
+        patches: The number of patches of each item.
+        slots: The slots of the batch's placeholder tokens, which the items' features fill in order.
     """
 
     pixels: Tensor
     dim: int
     edges: Sequence[int]
-    sides: Mapping[str, Any]
+    per_item: Mapping[str, Any]
     options: Mapping[str, Any]
     patches: Sequence[int]
     slots: Tensor
 
     @classmethod
     def read(
-        cls, name: str, given: Mapping[str, Any], slots: Tensor, patch: int, by_frame: bool, by_row: bool
+        cls,
+        pixels_name: str,
+        arguments: Mapping[str, Any],
+        slots: Tensor,
+        *,
+        values_per_patch: int,
+        splits_frames: bool,
+        pads_rows: bool,
     ) -> "Media":
-        """`given` are the tower's arguments, with the pixels under `name`. A patch has `patch` values."""
-        pixels = given[name]
+        """Cuts the tower's `arguments`, which have the pixels under `pixels_name`, into items.
+
+        With `splits_frames`, each frame of a video is an item. With `pads_rows`, pixels of five dimensions hold a list
+        of images for each row of the batch, filled up with black images.
+        """
+        pixels = arguments[pixels_name]
         if not isinstance(pixels, Tensor) or pixels.requires_grad:
             raise ValueError(
-                f'{name} must be a tensor without a gradient. Call the processor with return_tensors="pt".'
+                f'{pixels_name} must be a tensor without a gradient. Call the processor with return_tensors="pt".'
             )
-        sides = {key: value for key, value in given.items() if key != name and _is_per_item(key, value)}
-        options = {key: value for key, value in given.items() if key != name and key not in sides}
-        if any(count != 1 for count in sides.get("batch_num_images", ())):
+        others = {name: value for name, value in arguments.items() if name != pixels_name}
+        per_item = {name: value for name, value in others.items() if _is_per_item(name, value)}
+        options = {name: value for name, value in others.items() if name not in per_item}
+        if any(count != 1 for count in per_item.get("batch_num_images", ())):
             raise ValueError("With batch_num_images, a row's images are encoded together. Give each row one image.")
-        if by_row and pixels.dim() == 5:  # Each row's images, filled up with black ones.
-            real = pixels.flatten(2).any(2).cpu()
-            pixels, sides = pixels[real][:, None], {key: value[real][:, None] for key, value in sides.items()}
-        if "num_frames_per_video" in sides:  # The pixels are those of single frames.
-            sides["num_frames_per_video"] = torch.ones(len(pixels), dtype=torch.long)
-        grid, dim = next((key for key in sides if "grid_thw" in key or "target_sizes" in key), None), item_dim(sides)
-        if grid is None:
-            rows, patches = [1] * len(pixels), [max(pixels[0].numel() // patch, 1)] * len(pixels)
+        if pads_rows and pixels.dim() == 5:
+            pixels, per_item = _without_padding_images(pixels, per_item)
+        if "num_frames_per_video" in per_item:  # These pixels are laid out frame by frame.
+            per_item["num_frames_per_video"] = torch.ones(len(pixels), dtype=torch.long)
+
+        dim = item_dim(per_item)
+        grid_name = next((name for name in per_item if "grid_thw" in name or "target_sizes" in name), None)
+        if grid_name is None:  # All items have the same size, and each is one entry of `pixels`.
+            patches = [max(pixels[0].numel() // values_per_patch, 1)] * len(pixels)
+            lengths = [1] * len(pixels)
         else:
-            sides = {key: torch.as_tensor(value).cpu() for key, value in sides.items()}
-            if by_frame and all(len(value) == len(sides[grid]) for value in sides.values()):
-                sides = {key: value.repeat_interleave(sides[grid][:, 0], 0) for key, value in sides.items()}
-                sides[grid][:, 0] = 1
-            patches = sides[grid].prod(1).tolist()
-            rows = [count * pixels.shape[-2] for count in patches] if dim else patches
-        if sum(rows) != pixels.shape[dim] or any(len(value) != len(rows) for value in sides.values()):
+            per_item = {name: torch.as_tensor(value).cpu() for name, value in per_item.items()}
+            if splits_frames:
+                per_item = _entry_per_frame(per_item, grid_name)
+            patches = per_item[grid_name].prod(1).tolist()
+            # Either each patch is one entry of `pixels`, or the patches are squares side by side in one strip.
+            patch_length = 1 if dim == 0 else pixels.shape[-2]
+            lengths = [count * patch_length for count in patches]
+
+        if sum(lengths) != pixels.shape[dim] or any(len(value) != len(lengths) for value in per_item.values()):
             raise ValueError(
-                f"{name}, shaped {list(pixels.shape)}, does not divide into the items of {' and '.join(sides)}. "
-                "Pass the processor's batch whole."
+                f"{pixels_name}, shaped {list(pixels.shape)}, does not divide into the items of "
+                f"{' and '.join(per_item)}. Pass the processor's batch whole."
             )
-        return cls(pixels, dim, [0, *itertools.accumulate(rows)], sides, options, patches, slots)
+        edges = [0, *itertools.accumulate(lengths)]
+        return cls(
+            pixels=pixels, dim=dim, edges=edges, per_item=per_item, options=options, patches=patches, slots=slots
+        )
 
-    def share(self, rank: int, size: int) -> range:
-        """Neighbouring items with about a rank's part of the patches, so that most features stay where they are."""
-        ends, total = itertools.accumulate(self.patches), sum(self.patches)
-        owners = [(2 * end - count) * size // (2 * total) for end, count in zip(ends, self.patches, strict=True)]
-        return range(sum(each < rank for each in owners), sum(each <= rank for each in owners))
+    def items_of_rank(self, rank: int, size: int) -> range:
+        """Returns the items that one of `size` ranks encodes.
 
-    def chunks(self, items: range, most: int) -> list[range]:
-        """Runs of at most `most` patches, or of one item."""
-        starts, room = [], -1
+        The patches are cut into equal parts, and an item goes to the rank whose part holds its middle. So ranks get
+        neighbouring items, and most features are made on the rank that has their tokens.
+        """
+        total = sum(self.patches)
+        owners = []
+        for end, count in zip(itertools.accumulate(self.patches), self.patches, strict=True):
+            twice_the_middle = 2 * end - count
+            owners.append(twice_the_middle * size // (2 * total))
+        start = sum(owner < rank for owner in owners)
+        return range(start, start + owners.count(rank))
+
+    def chunks(self, items: range, max_patches: int) -> list[range]:
+        """Cuts `items` into runs of at most `max_patches` patches. An item that is larger makes a run of its own."""
+        starts: list[int] = []
+        patches_in_chunk = 0
         for item in items:
-            if self.patches[item] > room:
+            if not starts or patches_in_chunk + self.patches[item] > max_patches:
                 starts.append(item)
-                room = most
-            room -= self.patches[item]
-        return [range(*pair) for pair in itertools.pairwise([*starts, items.stop])]
+                patches_in_chunk = 0
+            patches_in_chunk += self.patches[item]
+        return [range(start, stop) for start, stop in itertools.pairwise([*starts, items.stop])]
 
-    def take(self, items: range, device: torch.device) -> tuple[Tensor, dict[str, Any]]:
-        """The tower's arguments for these items."""
-        sides = {key: value[as_slice(items)] for key, value in self.sides.items()}
-        sides = {key: value.to(device) if isinstance(value, Tensor) else value for key, value in sides.items()}
-        start, stop = self.edges[items.start], self.edges[items.stop]
-        return self.pixels.narrow(self.dim, start, stop - start).to(device), {**sides, **self.options}
+    def tower_inputs(self, items: range, device: torch.device) -> tuple[Tensor, dict[str, Any]]:
+        """Returns the pixels of these items and the tower's other arguments for them, on `device`."""
+        arguments = {}
+        for name, entries in self.per_item.items():
+            entries = entries[as_slice(items)]
+            arguments[name] = entries.to(device) if isinstance(entries, Tensor) else entries
+        start = self.edges[items.start]
+        pixels = self.pixels.narrow(self.dim, start, self.edges[items.stop] - start)
+        return pixels.to(device), {**arguments, **self.options}
 
 
-def item_dim(names: Iterable[str]) -> int:
-    """With `target_sizes`, as in MiniCPM-V, all patches lie side by side in one strip."""
-    return -1 if any("target_sizes" in name for name in names) else 0
+def item_dim(argument_names: Iterable[str]) -> int:
+    """Returns the dimension of the pixels along which items lie, given the names of the tower's other arguments."""
+    if any("target_sizes" in name for name in argument_names):
+        return -1  # As in MiniCPM-V, all patches lie side by side in one strip.
+    return 0
+
+
+def arguments_of(function: Callable[..., Any]) -> list[str]:
+    """Returns the names of the function's parameters, without `*args` and `**kwargs`."""
+    variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+    parameters = inspect.signature(function).parameters.values()
+    return [parameter.name for parameter in parameters if parameter.kind not in variadic]
 
 
 def _is_per_item(name: str, value: Any) -> bool:
-    return isinstance(value, Tensor) or (isinstance(value, list | tuple) and "layer" not in name)
+    if isinstance(value, list | tuple):
+        return "layer" not in name  # A list such as `vision_feature_layer` applies to all items.
+    return isinstance(value, Tensor)
+
+
+def _without_padding_images(pixels: Tensor, per_item: Mapping[str, Any]) -> tuple[Tensor, dict[str, Any]]:
+    """Turns `[rows, images, ...]` into `[real images, 1, ...]`, in the pixels and in the other arguments."""
+    is_real = pixels.flatten(2).any(2).cpu()
+    return pixels[is_real][:, None], {name: value[is_real][:, None] for name, value in per_item.items()}
+
+
+def _entry_per_frame(per_item: dict[str, Tensor], grid_name: str) -> dict[str, Tensor]:
+    """Repeats each video's entries once for each of its frames. A row of the grid is `(frames, height, width)`."""
+    grid = per_item[grid_name]
+    if any(len(value) != len(grid) for value in per_item.values()):
+        return per_item  # The caller reports the mismatch.
+    per_frame = {name: value.repeat_interleave(grid[:, 0], 0) for name, value in per_item.items()}
+    per_frame[grid_name][:, 0] = 1
+    return per_frame

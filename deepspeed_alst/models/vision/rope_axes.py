@@ -12,24 +12,34 @@ from deepspeed_alst.models.vision.tower import Tower
 
 
 def rope_positions(tower: Tower, call: Mapping[str, Any], documents: Documents) -> Tensor | None:
-    """`[axes, batch, seq]` from the model's `get_rope_index`, as if each document were run alone. None without one."""
-    if not hasattr(tower.owner, "get_rope_index"):
+    """Returns the batch's positions, `[axes, batch, seq]`, as if each document were run alone.
+
+    They come from the model's `get_rope_index`. If the model has none, this returns None.
+    """
+    get_rope_index = tower.get_rope_index
+    if get_rope_index is None:
         return None
-    function: Any = tower.owner.get_rope_index
-    given = {key: call[key] for key in arguments_of(function) if key in call and key != "attention_mask"}
-    for name in (name for name in arguments_of(function) if name == "mm_token_type_ids" and name not in given):
-        raise ValueError(f"The model needs {name} beside its images. Pass the processor's batch whole.")
-    # All documents in one row, with a text token before each, so that no two of their images touch.
-    starts = documents.starts[documents.real]
-    document = starts.cumsum(0)
-    places = torch.arange(len(starts)) + document
+    parameter_names = arguments_of(get_rope_index)
+    if "mm_token_type_ids" in parameter_names and "mm_token_type_ids" not in call:
+        raise ValueError("The model needs mm_token_type_ids beside its images. Pass the processor's batch whole.")
 
-    def in_one_row(tokens: Tensor) -> Tensor:
-        return tokens.new_zeros(int(places[-1]) + 1).index_copy_(0, places, tokens[documents.real])[None]
+    # The model is shown all documents in one row, with a text token before each, so that no two of their images touch.
+    is_start = documents.starts[documents.real]  # `[real tokens]`
+    document_numbers = is_start.cumsum(0)  # The first document has the number 1.
+    places_in_row = torch.arange(len(is_start)) + document_numbers
+    row_length = int(places_in_row[-1]) + 1
 
-    given = {key: value.cpu() if isinstance(value, Tensor) else value for key, value in given.items()}
-    given |= {key: in_one_row(value) for key, value in given.items() if key == "input_ids" or "token_type" in key}
-    found = function(**given)[0][:, 0, places]
-    positions = found.new_zeros(len(found), *documents.real.shape)
-    positions[:, documents.real] = found - found[:, starts][:, document - 1]
+    arguments = {}
+    for name in parameter_names:
+        if name not in call or name == "attention_mask":
+            continue
+        value = call[name].cpu() if isinstance(call[name], Tensor) else call[name]
+        if name == "input_ids" or "token_type" in name:
+            value = value.new_zeros(row_length).index_copy_(0, places_in_row, value[documents.real])[None]
+        arguments[name] = value
+    row_positions = get_rope_index(**arguments)[0][:, 0, places_in_row]  # `[axes, real tokens]`
+
+    document_offsets = row_positions[:, is_start][:, document_numbers - 1]
+    positions = row_positions.new_zeros(len(row_positions), *documents.real.shape)
+    positions[:, documents.real] = row_positions - document_offsets
     return positions

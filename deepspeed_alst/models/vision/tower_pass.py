@@ -1,9 +1,9 @@
-"""The tower's part of a pass: each rank encodes its share of the items, and sends features to their placeholders."""
+"""The tower's part of a pass: each rank encodes its share of the items, and sends the features to their tokens."""
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import deepspeed.comm as dist
@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from deepspeed_alst.activations.plan import TowerPlan
 from deepspeed_alst.batch.layout import Layout
 from deepspeed_alst.models.intercept.positions import without_own_checkpointing
+from deepspeed_alst.models.vision.features import FeatureFormat, stack_features
 from deepspeed_alst.models.vision.media import Media
 from deepspeed_alst.models.vision.tower import Tower
 from deepspeed_alst.parallel.collectives import gather_objects
@@ -21,162 +22,238 @@ from deepspeed_alst.parallel.groups import Group
 from deepspeed_alst.tiling.call import in_order
 from deepspeed_alst.tiling.gradients import GradientSums
 from deepspeed_alst.tiling.rerun import ModuleState, RngState
-from deepspeed_alst.trees import tensors_in
 from deepspeed_alst.upstream.patching import patch_attribute
 from deepspeed_alst.upstream.torch import copy_hooks, with_hooks
 from deepspeed_alst.upstream.transformers import is_input_gradient_hook
 from deepspeed_alst.zero.hooks import call_gathered, gradients_held, parameters_of
 
-_CPU_PATCHES = 1024  # More would only leave the cache.
-_KNOWN_FIELDS = ("pooler_output", "deepstack_features", "last_hidden_state", "hidden_states", "attentions")
+_MAX_PATCHES_ON_CPU = 1024  # A larger chunk would not fit in the processor's cache.
 
 
-class _Form(NamedTuple):
-    """How the tower returns features: the class of its output, and whether each depth is a list, of what rank."""
+@dataclass(frozen=True)
+class _FeatureExchange:
+    """A `_FeatureExchange` is the all-to-all that routes one modality's features to the ranks with their tokens."""
 
-    kind: type
-    depths: tuple[tuple[bool, int], ...]
-    width: int
-    dtype: torch.dtype
+    group: Group
+    send_order: Tensor  # This permutation sorts the rank's features by the rank that they go to.
+    send_counts: list[int]
+    receive_counts: list[int]
 
-    def output(self, features: Tensor) -> Any:
-        """From `[tokens, depths, width]`."""
-        parts = [each[(None,) * (rank - 2)] for each, (_, rank) in zip(features.unbind(1), self.depths, strict=True)]
-        first, *deeper = ([each] if is_list else each for each, (is_list, _) in zip(parts, self.depths, strict=True))
-        return self.kind(pooler_output=first, **({"deepstack_features": deeper} if deeper else {}))
+    @classmethod
+    def between(cls, layout: Layout, slots: Tensor, counts: Sequence[int], device: torch.device) -> "_FeatureExchange":
+        """Rank `r` has encoded the next `counts[r]` of the features that belong in `slots`."""
+        group = layout.topology.sequence
+        destinations_by_rank = layout.owners(slots).split(list(counts))
+        own_destinations = destinations_by_rank[group.rank]
+        return cls(
+            group=group,
+            send_order=own_destinations.argsort(stable=True).to(device),
+            send_counts=own_destinations.bincount(minlength=group.size).tolist(),
+            receive_counts=[int((destinations == group.rank).sum()) for destinations in destinations_by_rank],
+        )
+
+    def send(self, sorted_features: Tensor) -> Tensor:
+        """Takes this rank's features in `send_order`, and returns the features of its shard's tokens."""
+        return _all_to_all(sorted_features, self.send_counts, self.receive_counts, self.group)
+
+    def send_back(self, grad: Tensor) -> Tensor:
+        """Takes the gradient of what `send` returned, and returns that of this rank's features, unsorted."""
+        sorted_grad = _all_to_all(grad.contiguous(), self.receive_counts, self.send_counts, self.group)
+        return sorted_grad[self.send_order.argsort()]
 
 
-@dataclass
-class _Route:
-    """One modality's way. This rank's features are sent in `order`, so many to each rank, and so many arrive."""
+@dataclass(frozen=True)
+class _EncodedModality:
+    """An `_EncodedModality` holds what backward needs to know of one modality's forward."""
 
-    form: _Form
-    order: Tensor
-    sent: list[int]
-    received: list[int]
-    chunks: list[tuple[range, int]]  # the items of each, and its tokens
-    graphs: list[Tensor] = field(default_factory=list)
+    feature_format: FeatureFormat
+    exchange: _FeatureExchange
+    chunks: list[range]  # These are the items of each of this rank's calls of the encoder.
+    chunk_tokens: list[int]
+    kept_features: list[Tensor]  # These hold each chunk's graph. The list is empty if backward recomputes the chunks.
+
+
+class _EncodingReport(NamedTuple):
+    """An `_EncodingReport` tells the other ranks how this rank's encoding went."""
+
+    tokens: int
+    feature_format: FeatureFormat | None  # A rank without items does not know it.
+    failure: str | None
 
 
 class TowerPass:
-    """ZeRO sees one call and one gradient for each weight, on every rank, whatever images its replica has.
+    """A `TowerPass` runs the vision tower's forward and backward for one batch.
 
-    A fault is added to `errors`, and the pass goes on without features, so that all ranks can raise it together.
+    On every rank ZeRO sees one call, and one gradient for each weight, whatever images its replica has. An error is
+    added to `errors`, and the pass goes on without features, so that all ranks can raise the error together.
     """
 
     def __init__(
         self, tower: Tower, media: Mapping[str, Media], layout: Layout, plan: TowerPlan, errors: list[Exception]
     ) -> None:
-        self._tower, self._media, self._layout, self._plan, self._errors = tower, media, layout, plan, errors
-        self._weights = [param for param in parameters_of(tower.modules) if param.requires_grad]
-        self._keeps = plan.keeps_graph and torch.is_grad_enabled() and bool(self._weights)
-        self._routes: dict[str, _Route] = {}
+        self._tower = tower
+        self._media = media
+        self._layout = layout
+        self._plan = plan
+        self._errors = errors
+        self._weights = [weight for weight in parameters_of(tower.modules) if weight.requires_grad]
+        self._keeps_graph = plan.keeps_graph and torch.is_grad_enabled() and bool(self._weights)
+        self._encoded: dict[str, _EncodedModality] = {}
 
     def run(self, device: torch.device) -> tuple[Tensor, dict[str, Any]]:
-        """All of this shard's features, and the same as the tower's output for each modality. Collective."""
-        self._device, self._rng, self._state = device, RngState(device), ModuleState(self._tower.modules)
+        """Returns all features of this rank's shard, `[tokens, depths, width]`. This is a collective.
+
+        The second result has the same features by modality, in the form in which the model's encoder returns them.
+        """
+        self._device = device
+        self._rng = RngState(device)
+        self._module_state = ModuleState(self._tower.modules)
         features = call_gathered(
             self._tower.modules, lambda _: _Encode.apply(self, *in_order(self._weights)), torch.empty(0, device=device)
         )
-        parts = features.split([sum(route.received) for route in self._routes.values()] or [0])
-        return features, {name: route.form.output(part) for (name, route), part in zip(self._routes.items(), parts)}  # noqa: B905
+        outputs = {
+            modality: self._encoded[modality].feature_format.as_output(rows)
+            for modality, rows in self._split_by_modality(features).items()
+        }
+        return features, outputs
 
     def forward(self) -> Tensor:
-        received = [part for name in self._media if (part := self._encode_and_send(name)) is not None]
-        return received[0] if len(received) == 1 else torch.cat(received or [torch.empty(0, device=self._device)])
+        """Returns the features of this rank's shard, one modality after another. Only autograd calls this."""
+        received = []
+        for modality in self._media:
+            features = self._encode_and_send(modality)
+            if features is not None:
+                received.append(features)
+        if not received:
+            return torch.empty(0, device=self._device)
+        return received[0] if len(received) == 1 else torch.cat(received)
 
     def backward(self, grad: Tensor) -> list[Tensor]:
-        sums, group = GradientSums([], [], self._weights, False), self._layout.topology.sequence
-        parts = grad.split([sum(route.received) for route in self._routes.values()] or [0])
-        with torch.enable_grad(), self._state.restored(), gradients_held(self._weights):
-            for (name, route), part in zip(self._routes.items(), parts):  # noqa: B905
-                mine = _exchange(part.contiguous(), route.received, route.sent, group)[route.order.argsort()]
-                seeds = mine.split([tokens for _, tokens in route.chunks])
-                for (items, _), seed in zip(route.chunks, seeds):  # noqa: B905
-                    features = route.graphs.pop(0) if route.graphs else self._encode(name, items)[0]
-                    sums.add(slice(0), [], [features], [seed], fresh=True)
-                    del features
-        _, grads, undeclared = sums.take()
-        if any(isinstance(each, torch.nn.Parameter) for each in undeclared):
+        """Takes the gradient of the result of `forward`, and returns those of the tower's trained weights."""
+        sums = GradientSums([], [], self._weights, False)
+        with torch.enable_grad(), self._module_state.restored(), gradients_held(self._weights):
+            for modality, shard_grad in self._split_by_modality(grad).items():
+                encoded = self._encoded[modality]
+                chunk_grads = encoded.exchange.send_back(shard_grad).split(encoded.chunk_tokens)
+                # A rank without items has no chunks, but `split` still returns one empty tensor.
+                for items, chunk_grad in zip(encoded.chunks, chunk_grads, strict=False):
+                    if encoded.kept_features:
+                        features = encoded.kept_features.pop(0)
+                    else:
+                        features = self._encode(modality, items)[0]
+                    sums.add(slice(0), [], [features], [chunk_grad], fresh=True)
+                    del features  # Its memory is free before the next chunk is recomputed.
+        _, weight_grads, undeclared = sums.take()
+        if any(isinstance(tensor, torch.nn.Parameter) for tensor in undeclared):
             raise ValueError("The tower uses weights of the decoder, which only the ranks with images would train.")
-        return grads[: len(self._weights)]
+        return weight_grads[: len(self._weights)]
 
-    def _encode_and_send(self, name: str) -> Tensor | None:
-        media, group = self._media[name], self._layout.topology.sequence
-        most = min(self._plan.patches, _CPU_PATCHES) if self._device.type == "cpu" else self._plan.patches
-        chunks = media.chunks(media.share(group.rank, group.size), most)
-        parts, form, fault = [], None, None
-        try:
-            with torch.set_grad_enabled(self._keeps):
-                for items in chunks:
-                    features, form = self._encode(name, items)
-                    parts.append(features)
-        except Exception as error:
-            fault = f"The tower failed on this batch's {name}s: {error}"
-        counts, forms, faults = zip(*gather_objects((sum(map(len, parts)), form, fault), group), strict=True)
-        if any(faults) or sum(counts) != len(media.slots):
-            mismatch = (
-                f"{name.capitalize()} features and {name} tokens do not match, tokens: {len(media.slots)}, features: "
-                f"{sum(counts)}. Pass the processor's batch whole, and truncate no {name}."
-            )
-            self._errors.append(ValueError(next(filter(None, faults), mismatch)))
+    def _split_by_modality(self, rows: Tensor) -> dict[str, Tensor]:
+        """Splits the result of `forward`, or its gradient."""
+        if not self._encoded:
+            return {}
+        counts = [sum(encoded.exchange.receive_counts) for encoded in self._encoded.values()]
+        return dict(zip(self._encoded, rows.split(counts), strict=True))
+
+    def _encode_and_send(self, modality: str) -> Tensor | None:
+        """Returns one modality's features for this rank's shard, or None on all ranks if any of them failed."""
+        media = self._media[modality]
+        group = self._layout.topology.sequence
+        max_patches = self._plan.patches
+        if self._device.type == "cpu":
+            max_patches = min(max_patches, _MAX_PATCHES_ON_CPU)
+        chunks = media.chunks(media.items_of_rank(group.rank, group.size), max_patches)
+        chunk_features, own_report = self._encode_chunks(modality, chunks)
+
+        reports: list[_EncodingReport] = gather_objects(own_report, group)
+        error = _error_in(reports, modality, placeholders=len(media.slots))
+        if error is not None:
+            self._errors.append(error)
             return None
-        form, owners = next(filter(None, forms)), self._layout.owners(media.slots).split(counts)
-        route = self._routes[name] = _Route(
-            form,
-            owners[group.rank].argsort(stable=True).to(self._device),
-            owners[group.rank].bincount(minlength=group.size).tolist(),
-            [int((each == group.rank).sum()) for each in owners],
-            list(zip(chunks, map(len, parts), strict=True)),
-            parts if self._keeps else [],
-        )
-        mine = torch.cat(parts or [torch.empty(0, len(form.depths), form.width, dtype=form.dtype, device=self._device)])
-        del parts
-        mine = mine[route.order]
-        return _exchange(mine, route.sent, route.received, group)
 
-    def _encode(self, name: str, items: range) -> tuple[Tensor, _Form]:
-        """`[tokens, depths, width]`."""
-        pixels, arguments = self._media[name].take(items, self._device)
-        encoder: Any = self._tower.encoder(name)
-        with self._rng.tile(hash((name == "video", items.start))), self._recomputing():
+        feature_format = next(report.feature_format for report in reports if report.feature_format is not None)
+        counts = [report.tokens for report in reports]
+        exchange = _FeatureExchange.between(self._layout, media.slots, counts, self._device)
+        self._encoded[modality] = _EncodedModality(
+            feature_format=feature_format,
+            exchange=exchange,
+            chunks=chunks,
+            chunk_tokens=[len(features) for features in chunk_features],
+            kept_features=chunk_features if self._keeps_graph else [],
+        )
+        # Each step frees its input, so that at most two copies of the features exist at once.
+        features = torch.cat(chunk_features) if chunk_features else feature_format.empty(self._device)
+        del chunk_features
+        features = features[exchange.send_order]
+        return exchange.send(features)
+
+    def _encode_chunks(self, modality: str, chunks: Sequence[range]) -> tuple[list[Tensor], _EncodingReport]:
+        chunk_features = []
+        feature_format = None
+        failure = None
+        try:
+            with torch.set_grad_enabled(self._keeps_graph):
+                for items in chunks:
+                    features, feature_format = self._encode(modality, items)
+                    chunk_features.append(features)
+        except Exception as error:
+            failure = f"The tower failed on this batch's {modality}s: {error}"
+        tokens = sum(map(len, chunk_features))
+        return chunk_features, _EncodingReport(tokens=tokens, feature_format=feature_format, failure=failure)
+
+    def _encode(self, modality: str, items: range) -> tuple[Tensor, FeatureFormat]:
+        """Returns the features of these items, `[tokens, depths, width]`. A recompute draws the same random numbers."""
+        pixels, arguments = self._media[modality].tower_inputs(items, self._device)
+        encoder: Any = self._tower.encoder(modality)
+        random_stream = hash((modality == "video", items.start))
+        with self._rng.tile(random_stream), self._checkpointing_as_planned():
             output = encoder(pixels, **arguments, return_dict=True)
-        for extra in (key for key in output if key not in _KNOWN_FIELDS):
-            raise ValueError(f"it returns {extra}, which belongs to no placeholder")
-        depths = [output.pooler_output, *(output.get("deepstack_features") or ())]
-        rows = [torch.cat([part.flatten(0, -2) for part in tensors_in(depth)]) for depth in depths]
-        shapes = tuple((not isinstance(depth, Tensor), tensors_in(depth)[0].dim()) for depth in depths)
-        features = torch.stack(rows, 1)
-        return features, _Form(type(output), shapes, features.shape[2], features.dtype)
+        return stack_features(output)
 
     @contextmanager
-    def _recomputing(self) -> Iterator[None]:
-        """As our plan says. transformers' own checkpointing would also build a graph through frozen layers."""
-        parts = [part for each in self._tower.modules for part in each.modules()]
+    def _checkpointing_as_planned(self) -> Iterator[None]:
+        """Replaces transformers' own checkpointing, which would also build a graph through frozen layers."""
+        modules = self._tower.submodules
         with ExitStack() as stack:
-            stack.enter_context(without_own_checkpointing(parts))
-            for part in parts:
-                stack.enter_context(with_hooks(part, copy_hooks(part, without=is_input_gradient_hook)))
-            for layer in self._tower.layers if self._plan.recomputes_layers and torch.is_grad_enabled() else ():
-                forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
-                stack.enter_context(patch_attribute(layer, "forward", forward))
+            stack.enter_context(without_own_checkpointing(modules))
+            for module in modules:
+                stack.enter_context(with_hooks(module, copy_hooks(module, without=is_input_gradient_hook)))
+            if self._plan.recomputes_layers and torch.is_grad_enabled():
+                for layer in self._tower.layers:
+                    forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+                    stack.enter_context(patch_attribute(layer, "forward", forward))
             yield
 
 
 def tie(embeddings: Tensor, features: Tensor) -> Tensor:
-    """`embeddings`, from which backward also reaches the tower, even on a rank that has no features."""
+    """Returns `embeddings`, tied to `features` so that backward reaches the tower even on a rank that uses none."""
     return _Tie.apply(embeddings, features) if features.requires_grad else embeddings
 
 
-def _exchange(rows: Tensor, sent: Sequence[int], received: Sequence[int], group: Group) -> Tensor:
+def _error_in(reports: Sequence[_EncodingReport], modality: str, placeholders: int) -> ValueError | None:
+    for report in reports:
+        if report.failure:
+            return ValueError(report.failure)
+    feature_count = sum(report.tokens for report in reports)
+    if feature_count != placeholders:
+        return ValueError(
+            f"{modality.capitalize()} features and {modality} tokens do not match, tokens: {placeholders}, features: "
+            f"{feature_count}. Pass the processor's batch whole, and truncate no {modality}."
+        )
+    return None
+
+
+def _all_to_all(rows: Tensor, send_counts: list[int], receive_counts: list[int], group: Group) -> Tensor:
     if group.size == 1:
         return rows
-    arrived = rows.new_empty(sum(received), *rows.shape[1:])
-    dist.all_to_all_single(arrived, rows, list(received), list(sent), group=group.handle)
-    return arrived
+    received = rows.new_empty(sum(receive_counts), *rows.shape[1:])
+    dist.all_to_all_single(received, rows, receive_counts, send_counts, group=group.handle)
+    return received
 
 
 class _Encode(torch.autograd.Function):
+    """This node stands for the whole tower in the graph, and returns each weight's gradient once."""
+
     @staticmethod
     def forward(ctx: Any, tower_pass: TowerPass, *weights: Tensor) -> Tensor:
         ctx.tower_pass = tower_pass

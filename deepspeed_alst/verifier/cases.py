@@ -1,0 +1,100 @@
+"""The batches on which a model is verified, each with the loss and the gradients that plain transformers gives."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from deepspeed_alst.batch.documents import IGNORE
+from deepspeed_alst.verifier.samples import ModelArguments, Samples, collate_packed, collate_padded
+from deepspeed_alst.verifier.shrink import VOCABULARY
+
+
+class Case(NamedTuple):
+    """A `Case` holds a batch, and the loss and gradients that a prepared model must give on it."""
+
+    batch: dict[str, Any]
+    loss: float
+    gradients: dict[str, Tensor]
+
+
+def packed_text_case(plain: PreTrainedModel) -> Case:
+    """Returns a case of a row with three documents and a left-padded row. The reference runs each document alone."""
+    document_lengths = [9, 15, 7, 26]
+    ids = _random_rows(length=31)
+    mask = torch.ones_like(ids)
+    mask[1, :5] = 0
+    real_positions = torch.cat([torch.arange(length) for length in document_lengths])
+    batch = {
+        "input_ids": ids,
+        "attention_mask": mask,
+        "position_ids": torch.zeros_like(ids).masked_scatter(mask.bool(), real_positions),
+        "labels": ids.masked_fill(mask == 0, IGNORE),
+    }
+    documents = [{"input_ids": row[None], "labels": row[None]} for row in ids[mask.bool()].split(document_lengths)]
+    return _case_against_documents(plain, batch, documents)
+
+
+def padded_text_case(plain: PreTrainedModel) -> Case:
+    """Returns a case of right-padded rows without positions. The reference is the model's loss, routers included."""
+    ids = _random_rows(length=23)
+    mask = torch.ones_like(ids)
+    mask[0, 14:] = 0
+    batch: dict[str, Any] = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, IGNORE)}
+    if any("experts" in name or "moe" in name for name, _ in plain.named_parameters()):
+        batch["output_router_logits"] = True
+    loss = plain(**batch, use_cache=False).loss
+    return Case(batch=batch, loss=loss.item(), gradients=gradients_of(plain, loss))
+
+
+def media_cases(plain: PreTrainedModel, modality: str) -> list[Case]:
+    """Returns a packed and a padded case with images or videos. In the padded one, only the first shard has any."""
+    samples = Samples(plain)
+    second_modality = modality
+    if modality == "video" and samples.can_mix_images_and_videos():
+        second_modality = "image"
+    packed_documents = [
+        samples.document(3, modality, 2, second_modality, modality, 4),
+        samples.document(5),
+        samples.document(modality, 3),
+    ]
+    padded_documents = [samples.document(2, modality, 3), samples.document(61)]
+    return [
+        _case_against_documents(plain, collate_packed(packed_documents), packed_documents),
+        _case_against_documents(plain, collate_padded(padded_documents, "left"), padded_documents),
+    ]
+
+
+def loss_of_separate_documents(plain: nn.Module, documents: Sequence[ModelArguments]) -> Tensor:
+    """Returns the mean loss over the labels of all documents, with each document run alone."""
+    losses = []
+    for document in documents:
+        arguments = {name: value for name, value in document.items() if name != "labels"}
+        logits = plain(**arguments, use_cache=False).logits[0, :-1]
+        targets = document["labels"][0, 1:]
+        losses.append(F.cross_entropy(logits.float(), targets, reduction="none")[targets != IGNORE])
+    return torch.cat(losses).mean()
+
+
+def gradients_of(model: nn.Module, loss: Tensor) -> dict[str, Tensor]:
+    """Runs backward from `loss`, and returns each weight's gradient by name. An unused weight gets zeros."""
+    model.zero_grad()
+    loss.backward()
+    return {
+        name: torch.zeros_like(weight) if weight.grad is None else weight.grad
+        for name, weight in model.named_parameters()
+    }
+
+
+def _case_against_documents(plain: PreTrainedModel, batch: dict[str, Any], documents: Sequence[ModelArguments]) -> Case:
+    if hasattr(plain.config.get_text_config(), "output_router_logits"):
+        batch = {**batch, "output_router_logits": False}  # A router's balance loss is not a sum over documents.
+    loss = loss_of_separate_documents(plain, documents)
+    return Case(batch=batch, loss=loss.item(), gradients=gradients_of(plain, loss))
+
+
+def _random_rows(length: int) -> Tensor:
+    return torch.randint(3, VOCABULARY, (2, length), generator=torch.Generator().manual_seed(length))

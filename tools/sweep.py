@@ -1,7 +1,8 @@
-"""Verify every language and image-text family of transformers, and write the tables of `prepare` and docs/models.md."""
+"""Verifies every language and image-text family of transformers, and writes the family table and docs/models.md."""
 
 import json
 import re
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -14,75 +15,123 @@ from deepspeed_alst.verifier.ranks import Ranks
 from deepspeed_alst.verifier.verify import Verdict, verify, verify_media
 
 ROOT = Path(__file__).parent.parent
+TABLE_PATH = ROOT / "deepspeed_alst/models/structure" / TABLE
+PAGE_PATH = ROOT / "docs/models.md"
 MARKER = "<!-- `make sweep` writes what follows. -->"
-LANGUAGE = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-VISION = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-# What a family's config cannot be made without, or has no tower without.
+LANGUAGE_CLASSES = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+VISION_CLASSES = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+# Without these arguments, a family's default config cannot be made or has no tower.
 NEEDED = {
     "gemma4_assistant": {"text_config": {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}},
     "gemma4_unified": {"vision_config": {}},
     "gemma4": {"vision_config": {}, "text_config": {"use_bidirectional_attention": "vision"}},
 }
+# A verdict that starts like this says that the family could not be tried, and nothing about its code.
+UNTESTED = re.compile("its config does not|a tiny copy|transformers has no|no .* could be made")
 
-
-def check(ranks: Ranks, family: str, kind: Any) -> dict[str, Verdict]:
-    """By kind of input."""
-    try:
-        config = transformers.AutoConfig.for_model(family, **NEEDED.get(family, {}))
-    except Exception:
-        return {"text": Verdict("transformers has no working default config for it")}
-    found = {"text": verify(ranks, config, kind=kind)}
-    if kind is transformers.AutoModelForImageTextToText and found["text"].text == EXACT:
-        found |= verify_media(ranks, config)
-    print(family, found, flush=True)
-    return {key: verdict._replace(text=verdict.text.split(" (")[0]) for key, verdict in found.items()}
+# In both, a modality is "text", "image" or "video".
+FamilyVerdicts = dict[str, dict[str, Verdict]]  # These are by family, then by modality.
+ClassVerdicts = dict[str, dict[str, str]]  # These are by modality, then by class name.
 
 
 def main() -> None:
     transformers.logging.set_verbosity_error()
     ranks = Ranks(2)
-    vision = {family: check(ranks, family, transformers.AutoModelForImageTextToText) for family in VISION}
-    language = {family: check(ranks, family, transformers.AutoModelForCausalLM) for family in LANGUAGE}
+    vision = {family: check(ranks, family, transformers.AutoModelForImageTextToText) for family in VISION_CLASSES}
+    language = {family: check(ranks, family, transformers.AutoModelForCausalLM) for family in LANGUAGE_CLASSES}
     ranks.close()
 
-    # Families that share a class count as exact only if all are, or fail for want of a usable default config.
-    tables: dict[str, dict[str, str]] = {"text": {}, "image": {}, "video": {}}
-    for names, results in ((LANGUAGE, language), (VISION, vision)):
-        for family, name in names.items():
-            for key, (verdict, *_) in results[family].items():
-                tables[key][name] = max(tables[key].get(name, verdict), verdict, key=_rank)
+    by_class: ClassVerdicts = {"text": {}, "image": {}, "video": {}}
+    add_verdicts(by_class, LANGUAGE_CLASSES, language)
+    add_verdicts(by_class, VISION_CLASSES, vision)
+    write_table(by_class)
+
+    introduction = PAGE_PATH.read_text().split(MARKER)[0] + MARKER
+    sections = [
+        page_section("Language models", LANGUAGE_CLASSES, language, by_class, ["text"]),
+        page_section("Image-text models", VISION_CLASSES, vision, by_class, ["text", "image", "video"]),
+    ]
+    PAGE_PATH.write_text("\n\n".join([introduction, *sections]) + "\n")
+
+
+def check(ranks: Ranks, family: str, auto_class: Any) -> dict[str, Verdict]:
+    """Returns one family's verdicts by modality. Their details, in brackets, are printed but not returned."""
+    try:
+        config = transformers.AutoConfig.for_model(family, **NEEDED.get(family, {}))
+    except Exception:
+        return {"text": Verdict("transformers has no working default config for it")}
+    verdicts = {"text": verify(ranks, config, kind=auto_class)}
+    if auto_class is transformers.AutoModelForImageTextToText and verdicts["text"].text == EXACT:
+        verdicts |= verify_media(ranks, config)
+    print(family, verdicts, flush=True)
+    return {modality: verdict._replace(text=verdict.text.split(" (")[0]) for modality, verdict in verdicts.items()}
+
+
+def add_verdicts(by_class: ClassVerdicts, class_names: Mapping[str, str], by_family: FamilyVerdicts) -> None:
+    """Adds each family's verdicts under its class. Families can share a class, and then `precedence` decides."""
+    for family, class_name in class_names.items():
+        for modality, verdict in by_family[family].items():
+            earlier = by_class[modality].get(class_name)
+            if earlier is None or precedence(verdict.text) > precedence(earlier):
+                by_class[modality][class_name] = verdict.text
+
+
+def precedence(verdict: str) -> int:
+    """Ranks verdicts so that a class counts as exact only if each of its families is exact or could not be tried."""
+    if UNTESTED.match(verdict):
+        return 0
+    if verdict == BY_FRAME:
+        return 1
+    if verdict == EXACT:
+        return 2
+    return 3
+
+
+def write_table(by_class: ClassVerdicts) -> None:
     versions = {name: version(name).partition("+")[0] for name in ("torch", "deepspeed", "transformers")}
-    table = {"versions": versions, "families": tables["text"], "image": tables["image"], "video": tables["video"]}
-    (ROOT / "deepspeed_alst/models/structure" / TABLE).write_text(json.dumps(table, indent=0, sort_keys=True) + "\n")
-
-    def cell(name: str, found: dict[str, Verdict], key: str) -> str:
-        verdict, (own, error, mixers) = tables[key].get(name, ""), found.get(key, Verdict(""))
-        if verdict not in (EXACT, BY_FRAME):
-            return verdict and f"refused: {verdict}"
-        if own != verdict:
-            return "accepted, as its class is exact under another name"
-        return f"{verdict} ({error:.0e}){f', mixers {mixers}' * bool(mixers)}"
-
-    lines = [(ROOT / "docs/models.md").read_text().split(MARKER)[0] + MARKER]
-    for title, names, results, keys in (
-        ("Language models", LANGUAGE, language, ["text"]),
-        ("Image-text models", VISION, vision, ["text", "image", "video"]),
-    ):
-        rows = [
-            [family, name, *(cell(name, results[family], key) for key in keys)]
-            for family, name in sorted(names.items())
-        ]
-        counts = [f"{sum(row[at].startswith(EXACT) for row in rows)} on {key}" for at, key in enumerate(keys, 2)]
-        summary = f"Exact with transformers {transformers.__version__}, of {len(rows)} families: {', '.join(counts)}."
-        header = [["Family", "Class", *map(str.capitalize, keys)], ["---"] * (2 + len(keys))]
-        lines += ["", f"## {title}", "", summary, "", *(f"| {' | '.join(row)} |" for row in header + rows)]
-        print(summary)
-    (ROOT / "docs/models.md").write_text("\n".join([*lines, ""]))
+    table = {"versions": versions, "families": by_class["text"], "image": by_class["image"], "video": by_class["video"]}
+    TABLE_PATH.write_text(json.dumps(table, indent=0, sort_keys=True) + "\n")
 
 
-def _rank(verdict: str) -> int:
-    untested = re.match("its config does not|a tiny copy|transformers has no|no .* could be made", verdict)
-    return 0 if untested else 1 if verdict == BY_FRAME else 2 if verdict == EXACT else 3
+def page_section(
+    title: str,
+    class_names: Mapping[str, str],
+    by_family: FamilyVerdicts,
+    by_class: ClassVerdicts,
+    modalities: Sequence[str],
+) -> str:
+    """Returns a Markdown section with a row for each family and a column for each modality, and prints its summary."""
+    header = ["Family", "Class", *(modality.capitalize() for modality in modalities)]
+    rows = [header, ["---"] * len(header)]
+    exact_counts = dict.fromkeys(modalities, 0)
+    for family, class_name in sorted(class_names.items()):
+        row = [family, class_name]
+        for modality in modalities:
+            text = cell(by_class[modality].get(class_name), by_family[family].get(modality))
+            row.append(text)
+            if text.startswith(EXACT):
+                exact_counts[modality] += 1
+        rows.append(row)
+
+    counts = ", ".join(f"{count} on {modality}" for modality, count in exact_counts.items())
+    summary = f"Exact with transformers {transformers.__version__}, of {len(class_names)} families: {counts}."
+    print(summary)
+    table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return f"## {title}\n\n{summary}\n\n{table}"
+
+
+def cell(class_verdict: str | None, family_verdict: Verdict | None) -> str:
+    """Returns what the page says about one family and modality. `prepare` goes by the verdict of the class."""
+    if not class_verdict:
+        return ""
+    if class_verdict not in (EXACT, BY_FRAME):
+        return f"refused: {class_verdict}"
+    if family_verdict is None or family_verdict.text != class_verdict:
+        return "accepted, as its class is exact under another name"
+    text = f"{class_verdict} ({family_verdict.error:.0e})"
+    if family_verdict.mixers:
+        text += f", mixers {family_verdict.mixers}"
+    return text
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""When what was learned about a model is learned again."""
+"""What was learned about a model is learned again when the model changes."""
 
 import pytest
 from torch import nn
@@ -21,7 +21,8 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_finding_lasts_until_the_model_changes(change):
-    model, cache = build(tiny()), FindingsCache()
+    model = build(tiny(layers=1))
+    cache = FindingsCache()
     cache.current(model).get("question", lambda: "old")
     CHANGES[change](model.model.layers[0].mlp)
     assert cache.current(model).get("question", lambda: "new") == ("old" if change == "nothing" else "new")

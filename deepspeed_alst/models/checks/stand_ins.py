@@ -61,69 +61,9 @@ def token_wise_stand_ins(parts: Parts, last_position: int, inside_mixers: bool) 
     with ExitStack() as stack:
         stack.enter_context(global_positions(parts, last_position))
         for layer in parts.layers:
-            for module in indexes_tokens(layer):
-                stack.enter_context(patch_attribute(module, "attn_temperature_tuning", False))
-            for mixer in mixers_of(layer):
-                if inside_mixers and has_known_kernels(mixer):
-                    forward = _forward_with_token_wise_recurrences(parts, mixer)
-                else:
-                    forward = _forward_that_skips_mixer(mixer)
-                stack.enter_context(patch_attribute(mixer, "forward", forward))
+            for site in find_sites(layer, parts):
+                stack.enter_context(site.made_token_wise(inside_mixers))
         yield
-
-
-def _forward_with_token_wise_recurrences(parts: Parts, mixer: nn.Module) -> Callable[..., Any]:
-    """Returns the mixer's own forward, with each convolution and scan made token-wise."""
-    own_forward = mixer.forward
-    name = type(mixer).__name__
-    has_called_recurrence = False
-
-    def recur_token_wise(recurrence: Recurrence) -> Tensor:
-        """Returns each token's own value, times a factor that depends on all of that token's other inputs."""
-        nonlocal has_called_recurrence
-        has_called_recurrence = True
-        values = recurrence.tokens[recurrence.values]
-        total = sum(tensor.tanh().reshape(*tensor.shape[:2], -1).mean(2) for tensor in recurrence.tokens)
-        factor = torch.as_tensor(total).cos().to(values.dtype)  # `[1, tokens]`
-        trailing_dims = [1] * (values.ndim - 2)
-        return values * factor.view(1, -1, *trailing_dims)
-
-    def refuse_attention(call: AttentionCall) -> Tensor:
-        raise ValueError(f"{name} calls attention too")
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        route = AttentionRoute(refuse_attention)
-        with intercept_recurrences(mixer, recur_token_wise), intercept_attention(parts.configs, route):
-            result = own_forward(*args, **kwargs)
-        if not has_called_recurrence:
-            raise ValueError(f"{name} calls none of transformers' convolutions and scans")
-        return result
-
-    return forward
-
-
-def _forward_that_skips_mixer(mixer: nn.Module) -> Callable[..., Any]:
-    """Returns a forward that passes the mixer's input through, alone or first in a tuple as the mixer would.
-
-    Such a mixer sees whole documents in a real pass, so the code inside it needs no check.
-    """
-    own_forward = mixer.forward
-    tuple_length: int | None = None  # This is 0 if the mixer returns a bare tensor.
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        nonlocal tuple_length
-        hidden = tensors_in((args, kwargs))[0]
-        if tuple_length is None:
-            precision = autocast(hidden.device, torch.bfloat16 if hidden.is_cuda else None)  # CUDA kernels need it.
-            # Only the form of the result matters, and a launch would tune the scans for these few tokens.
-            with torch.no_grad(), precision, skip_triton_launches(lambda tensors: None):
-                result = own_forward(*args, **kwargs)
-            tuple_length = len(result) if isinstance(result, tuple) else 0
-        if tuple_length == 0:
-            return hidden.tanh()
-        return (hidden.tanh(), *[None] * (tuple_length - 1))
-
-    return forward
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 `PreparedModel.forward` decides whether a call is sharded, and `PreparedModel._sharded` lists the steps of one that is.
 """
 
-import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -142,7 +141,7 @@ class PreparedModel:
             plan = self._plan(reports, peers, has_backward)
 
         # 4. The model's own forward runs on the shard.
-        sharded_pass = ShardedPass(self.model, inputs, self.mpu.settings, self.state, plan)
+        sharded_pass = ShardedPass(self.model, inputs, self.mpu.settings, self.state, plan, check_result.draws_random)
         with patch_attribute(self, "_is_sharding", is_sharded):
             output = sharded_pass.run(self._own_forward)
             self.refuse_unsharded_backward(self.model, (), output)
@@ -157,8 +156,7 @@ class PreparedModel:
 
         # 6. The planner tracks the pass until its backward, as a later pass may need some of its memory.
         if has_backward:
-            replan = functools.partial(sharded_pass.runner.replan, may_retile=not check_result.draws_random)
-            self.planner.track(tensors_in(output), replan)
+            self.planner.track(tensors_in(output), sharded_pass.layers.replan)
         return multiply_output_gradients(output, topology.sequence) if is_wrapped else output
 
     def _peers(self, topology: Topology, is_training: bool) -> Peers:

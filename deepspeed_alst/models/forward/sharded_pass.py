@@ -14,8 +14,9 @@ from deepspeed_alst.attention.sharded import attend_shard
 from deepspeed_alst.config import Settings
 from deepspeed_alst.models.forward.layers import DecoderLayers
 from deepspeed_alst.models.forward.tiler import Tiler
+from deepspeed_alst.models.heads.base import ShardedHead
 from deepspeed_alst.models.heads.classifiers import BareHead, Classifier
-from deepspeed_alst.models.heads.language import LanguageModelHead, ShardedHead
+from deepspeed_alst.models.heads.language import LanguageModelHead
 from deepspeed_alst.models.inputs import ShardedInputs
 from deepspeed_alst.models.intercept.attention import AttentionRoute, intercept_attention
 from deepspeed_alst.models.intercept.positions import global_positions

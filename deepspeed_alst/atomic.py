@@ -1,4 +1,4 @@
-"""Making a file or folder appear whole or not at all."""
+"""Writes a file or a folder so that it appears whole or not at all, even if the process is killed."""
 
 import os
 import re
@@ -8,17 +8,22 @@ from contextlib import contextmanager
 from pathlib import Path
 
 DISK_FULL = "The disk is full"
-# torch and safetensors raise no OSError, and torch does not pass the cause on.
-_NO_ROOM = re.compile("No space left|quota exceeded|File too large|file write failed|unexpected pos|iostream error")
+# A full disk is recognized by its message, because torch and safetensors raise no OSError and torch hides the cause.
+_DISK_FULL_ERRORS = re.compile(
+    "No space left|quota exceeded|File too large|file write failed|unexpected pos|iostream error"
+)
 
 
 @contextmanager
 def writing(folder: Path, partial: Path | None = None) -> Iterator[None]:
-    """Give a lack of room in `folder` one message, and free what `partial` took."""
+    """Turns any library's error for a full disk into one `OSError` that names `folder`.
+
+    In that case the half-written folder `partial` is removed, to free its space.
+    """
     try:
         yield
     except Exception as error:
-        if not _NO_ROOM.search(str(error)):
+        if not _DISK_FULL_ERRORS.search(str(error)):
             raise
         if partial:
             shutil.rmtree(partial, ignore_errors=True)
@@ -29,28 +34,29 @@ def writing(folder: Path, partial: Path | None = None) -> Iterator[None]:
 
 
 def publish(partial: Path, target: Path) -> None:
-    """Flush `partial` to disk and give it the name `target`, in place of what had that name."""
+    """Flushes `partial` to disk and renames it to `target`, replacing whatever had that name."""
     flush(partial)
     if target.is_dir():
         discard(target)
     os.replace(partial, target)
-    _sync(target.parent)
+    _fsync(target.parent)
 
 
 def flush(path: Path) -> None:
-    for part in [*path.rglob("*"), path]:
-        _sync(part)
+    """Flushes a file, or a folder and everything in it, to disk."""
+    for entry in [*path.rglob("*"), path]:
+        _fsync(entry)
 
 
 def discard(folder: Path) -> None:
-    """Renamed first, so that a half-deleted folder is never taken for a whole one."""
-    doomed = folder.with_name(f"{folder.name}.discarded")
-    shutil.rmtree(doomed, ignore_errors=True)
-    os.replace(folder, doomed)
-    shutil.rmtree(doomed)
+    """Deletes a folder. It is renamed first, so that a half-deleted folder is never taken for a whole one."""
+    renamed = folder.with_name(f"{folder.name}.discarded")
+    shutil.rmtree(renamed, ignore_errors=True)
+    os.replace(folder, renamed)
+    shutil.rmtree(renamed)
 
 
-def _sync(path: Path) -> None:
+def _fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

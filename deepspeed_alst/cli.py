@@ -1,14 +1,17 @@
-"""`deepspeed-alst data`, `export`, `plan` and `verify`."""
+"""Implements the `deepspeed-alst` command, with its subcommands `data`, `export`, `plan` and `verify`.
+
+Each subcommand imports the libraries only when it runs, so that `--help` and a wrong flag are answered at once.
+"""
 
 import argparse
 import contextlib
-import functools
 import json
 import math
 import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from deepspeed_alst import __version__
 from deepspeed_alst.flags import (
@@ -23,12 +26,17 @@ from deepspeed_alst.flags import (
     token_count,
 )
 from deepspeed_alst.recipe import with_recipe
-from deepspeed_alst.train.arguments import make_parser
+from deepspeed_alst.train.arguments import make_parser as make_training_parser
+
+if TYPE_CHECKING:
+    from deepspeed_alst.planner.estimate import Cluster
 
 
 def main(argv: list[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
-    args = _parser(argv).parse_args(argv)
+    """Runs the subcommand that `argv` names, and returns the exit status."""
+    if argv is None:
+        argv = sys.argv[1:]
+    args = _make_parser(argv).parse_args(argv)
     try:
         return args.run(args)
     except (ValueError, OSError) as error:
@@ -39,55 +47,47 @@ def main(argv: list[str] | None = None) -> int:
         return 130
 
 
-def _parser(argv: list[str]) -> argparse.ArgumentParser:
+def _make_parser(argv: list[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("deepspeed-alst")
     parser.add_argument("--version", action="version", version=f"deepspeed_alst {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
     data = commands.add_parser("data", help="show what a run would train on; needs no GPU and no weights")
-    add_data_flags(data)
-    data.add_argument("--max-length", type=token_count, help="tokens in a packed row, such as 4096 or 256K")
-    data.add_argument("--rows", type=at_least(0), default=3, help="how many to show (default: 3)")
-    data.add_argument("--whole", action="store_true", help="show those rows without cuts")
-    data.add_argument("--output-dir", help="keep the tokens there, for the run with this --output-dir")
-    data.set_defaults(run=lambda args: _data(data, argv[1:]))
+    _add_preview_flags(data)
+    data.set_defaults(run=lambda args: _preview_data(data, argv[1:]))  # It parses again, together with its recipe.
+
     export = commands.add_parser("export", help="make a loadable model from a checkpoint; needs no GPU")
-    export.add_argument("checkpoint", type=Path, help="a checkpoints/step-N folder, or a run's folder for its newest")
-    export.add_argument("folder", type=Path, help="a new folder for the model")
-    export.add_argument("--model", help="the model that the run began from (default: as the checkpoint records)")
-    export.add_argument("--trust-remote-code", action="store_true", help="run the model's own Python files")
+    _add_export_flags(export)
     export.set_defaults(run=_export)
+
     plan = commands.add_parser(
         "plan", help="find the config to run, what fits and how long a step takes; needs no GPU and no weights"
     )
-    plan.add_argument("--model", required=True, help="hub name, folder or config.json")
-    plan.add_argument("--config", help="DeepSpeed config (default: print the fastest one that fits)")
-    plan.add_argument("--gpus", type=at_least(1), help="in all (default without --config: the fewest that would do)")
-    plan.add_argument("--gpu", help="A100, H100, H200 or B200, for its memory and its rates")
-    plan.add_argument("--gpu-memory", type=_size, help="such as 80GB (default: that of --gpu)")
-    plan.add_argument(
-        "--length",
-        type=token_count,
-        help="tokens in a row, such as 128K or 1M (default: the most that fit --config, or else the model's positions)",
-    )
-    add_override_flag(plan)
-    plan.add_argument("--image-patches", type=at_least(1), help="plan for rows full of images of so many patches")
-    add_lora_flags(plan)
-    plan.add_argument("--gpus-per-node", type=at_least(1), default=8, help="(default: 8)")
-    plan.add_argument("--host-memory", type=_size, default=math.inf, help="of a node (default: no limit)")
-    plan.add_argument("--disk", type=_size, default=math.inf, help="of a node (default: no limit)")
-    plan.add_argument("--json", action="store_true", help="print JSON")
-    plan.set_defaults(run=functools.partial(_plan, plan))
+    _add_plan_flags(plan)
+    plan.set_defaults(run=lambda args: _plan(plan, args))
+
     verify = commands.add_parser("verify", help="check on CPU that a shrunken copy of a model trains exactly")
-    verify.add_argument("model", help="hub name, folder or config.json")
-    verify.add_argument("--trust-remote-code", action="store_true", help="run the model's own Python files")
+    _add_verify_flags(verify)
     verify.set_defaults(run=_verify)
     return parser
 
 
-def _data(parser: argparse.ArgumentParser, argv: list[str]) -> int:
-    args = with_recipe(parser, argv, ignored=vars(make_parser().parse_args([])))
+def _add_preview_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add_data_flags(parser)
+    add("--max-length", type=token_count, help="tokens in a packed row, such as 4096 or 256K")
+    add("--rows", type=at_least(0), default=3, help="how many to show (default: 3)")
+    add("--whole", action="store_true", help="show those rows without cuts")
+    add("--output-dir", help="keep the tokens there, for the run with this --output-dir")
+
+
+def _preview_data(parser: argparse.ArgumentParser, argv: list[str]) -> int:
+    # The recipe of a training run is accepted whole, although most of its keys mean nothing here.
+    training_keys = vars(make_training_parser().parse_args([]))
+    args = with_recipe(parser, argv, ignored=training_keys)
     require_flags(parser, args, "--model", "--data", "--max-length")
     settle_data_flags(parser, args)
+
     from deepspeed_alst.corpus.encode import Encoder
     from deepspeed_alst.corpus.mixture import corpora
     from deepspeed_alst.corpus.preview import preview_all
@@ -99,6 +99,14 @@ def _data(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     return 0
 
 
+def _add_export_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("checkpoint", type=Path, help="a checkpoints/step-N folder, or a run's folder for its newest")
+    add("folder", type=Path, help="a new folder for the model")
+    add("--model", help="the model that the run began from (default: as the checkpoint records)")
+    add("--trust-remote-code", action="store_true", help="run the model's own Python files")
+
+
 def _export(args: argparse.Namespace) -> int:
     from deepspeed_alst.train.export_checkpoint import export_checkpoint
 
@@ -107,7 +115,36 @@ def _export(args: argparse.Namespace) -> int:
     return 0
 
 
+def _add_plan_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", required=True, help="hub name, folder or config.json")
+    add("--config", help="DeepSpeed config (default: print the fastest one that fits)")
+    add("--gpus", type=at_least(1), help="in all (default without --config: the fewest that would do)")
+    add("--gpu", help="A100, H100, H200 or B200, for its memory and its rates")
+    add("--gpu-memory", type=_memory_size, help="such as 80GB (default: that of --gpu)")
+    add(
+        "--length",
+        type=token_count,
+        help="tokens in a row, such as 128K or 1M (default: the most that fit --config, or else the model's positions)",
+    )
+    add_override_flag(parser)
+    add("--image-patches", type=at_least(1), help="plan for rows full of images of so many patches")
+    add_lora_flags(parser)
+    add("--gpus-per-node", type=at_least(1), default=8, help="(default: 8)")
+    add("--host-memory", type=_memory_size, default=math.inf, help="of a node (default: no limit)")
+    add("--disk", type=_memory_size, default=math.inf, help="of a node (default: no limit)")
+    add("--json", action="store_true", help="print JSON")
+
+
+def _memory_size(text: str) -> float:
+    size = size_in_bytes(text)
+    if size is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 80GB or 1.5TB")
+    return size
+
+
 def _plan(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
+    """Prints the planner's answer. Returns 1 if it was asked to find a config and none fits."""
     check_lora_flags(parser, args)
     if args.gpu is None and args.gpu_memory is None:
         parser.error("give --gpu, such as H100, or --gpu-memory")
@@ -115,41 +152,68 @@ def _plan(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         parser.error("--config needs --gpus")
     print(f"Measuring {args.model} without its weights. This takes some seconds.", file=sys.stderr, flush=True)
     with contextlib.redirect_stdout(sys.stderr):  # DeepSpeed logs to the standard output that it sees on import.
-        from deepspeed_alst.config import load_config
-        from deepspeed_alst.models.loading.lora import Lora
-        from deepspeed_alst.models.loading.model import load_model_config
-        from deepspeed_alst.planner.cards import CARDS, card_named
-        from deepspeed_alst.planner.estimate import Cluster, Estimator
-        from deepspeed_alst.planner.report import describe, model_positions, plan, recommend
+        from deepspeed_alst.planner.report import describe
 
-        cluster = Cluster(args.gpus or 1, args.gpu_memory, args.gpus_per_node, args.host_memory, args.disk)
-        if args.gpu is not None:
-            if (card := card_named(args.gpu)) is None:
-                parser.error(
-                    f"--gpu {args.gpu} is none of {', '.join(CARDS)}. For another card give only --gpu-memory."
-                )
-            cluster = replace(cluster, gpu_memory=args.gpu_memory or card.memory, card=card, capability=card.capability)
-        model = load_model_config(args.model, False, args.config_overrides)
-        estimator = Estimator(model, cluster, Lora.from_flags(args), args.image_patches)
-        if args.config:
-            answer = plan(estimator, load_config(args.config), args.length)
-        elif length := args.length or model_positions(estimator):
-            answer = recommend(estimator, length, args.gpus)
-            cluster = replace(cluster, gpus=answer["gpus"])
-        else:
-            parser.error("this model names no length of its own: give --length")
+        answer, cluster = _ask_planner(parser, args)
     if args.json:
         print(json.dumps(answer, indent=2))
     elif args.config:
         print(describe(answer, cluster))
-    else:  # Only the config goes to the standard output, so that `> ds_config.json` saves it.
+    else:
+        # Only the config goes to the standard output, so that `> ds_config.json` saves it.
         print(f"{describe(answer, cluster)}\n", file=sys.stderr, flush=True)
         if answer["config"]:
             print(json.dumps(answer["config"], indent=2))
     return 0 if args.config or answer["config"] else 1
 
 
+def _ask_planner(parser: argparse.ArgumentParser, args: argparse.Namespace) -> tuple[dict[str, Any], "Cluster"]:
+    """Returns the planner's answer, and the cluster that the answer is about."""
+    from deepspeed_alst.config import load_config
+    from deepspeed_alst.models.loading.lora import Lora
+    from deepspeed_alst.models.loading.model import load_model_config
+    from deepspeed_alst.models.loading.overrides import with_overrides
+    from deepspeed_alst.planner.estimate import Estimator
+    from deepspeed_alst.planner.report import model_positions, plan, recommend
+
+    cluster = _cluster_from_flags(parser, args)
+    model_config = with_overrides(load_model_config(args.model, trust_remote_code=False), args.config_overrides)
+    estimator = Estimator(model_config, cluster, Lora.from_flags(args), args.image_patches)
+    if args.config:
+        return plan(estimator, load_config(args.config), args.length), cluster
+    length = args.length or model_positions(estimator)
+    if not length:
+        parser.error("this model names no length of its own: give --length")
+    answer = recommend(estimator, length, args.gpus)
+    return answer, replace(cluster, gpus=answer["gpus"])
+
+
+def _cluster_from_flags(parser: argparse.ArgumentParser, args: argparse.Namespace) -> "Cluster":
+    from deepspeed_alst.planner.cards import CARDS, card_named
+    from deepspeed_alst.planner.estimate import Cluster
+
+    cluster = Cluster(
+        gpus=args.gpus or 1,
+        gpu_memory=args.gpu_memory,
+        gpus_per_node=args.gpus_per_node,
+        host_memory=args.host_memory,
+        disk=args.disk,
+    )
+    if args.gpu is None:
+        return cluster
+    card = card_named(args.gpu)
+    if card is None:
+        parser.error(f"--gpu {args.gpu} is none of {', '.join(CARDS)}. For another card give only --gpu-memory.")
+    return replace(cluster, gpu_memory=args.gpu_memory or card.memory, card=card, capability=card.capability)
+
+
+def _add_verify_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="hub name, folder or config.json")
+    parser.add_argument("--trust-remote-code", action="store_true", help="run the model's own Python files")
+
+
 def _verify(args: argparse.Namespace) -> int:
+    """Prints whether the model trains exactly on text and on each modality. Returns 1 if it does not on text."""
     from transformers import AutoConfig, AutoModelForImageTextToText
 
     from deepspeed_alst.models.structure.families import EXACT, model_class
@@ -157,19 +221,21 @@ def _verify(args: argparse.Namespace) -> int:
     from deepspeed_alst.verifier.verify import verify, verify_media
 
     config = AutoConfig.from_pretrained(args.model, trust_remote_code=args.trust_remote_code)
+    media_verdicts = {}
     with contextlib.closing(Ranks(2)) as ranks:
         verdict, error, mixers = verify(ranks, config, args.trust_remote_code)
-        has_tower = verdict == EXACT and model_class(config) is AutoModelForImageTextToText
-        media = verify_media(ranks, config, args.trust_remote_code) if has_tower else {}
-    measured = "" if math.isnan(error) else f" The largest relative error is {error:.1e}."
-    measured += f" Its recurrent and convolution layers are {mixers}." * bool(mixers)
-    print(f"{args.model}: {verdict if verdict == EXACT else f'refused: {verdict}'}.{measured}")
-    for modality, (text, *_) in media.items():
-        print(f"With {modality}s: {text if text.startswith(EXACT) else f'refused: {text}'}.")
-    return int(verdict != EXACT)
+        if verdict == EXACT and model_class(config) is AutoModelForImageTextToText:
+            media_verdicts = verify_media(ranks, config, args.trust_remote_code)
 
-
-def _size(text: str) -> float:
-    if (size := size_in_bytes(text)) is None:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 80GB or 1.5TB")
-    return size
+    sentences = [f"{args.model}: {verdict}." if verdict == EXACT else f"{args.model}: refused: {verdict}."]
+    if not math.isnan(error):
+        sentences.append(f"The largest relative error is {error:.1e}.")
+    if mixers:
+        sentences.append(f"Its recurrent and convolution layers are {mixers}.")
+    print(" ".join(sentences))
+    for modality, media_verdict in media_verdicts.items():
+        if media_verdict.text.startswith(EXACT):
+            print(f"With {modality}s: {media_verdict.text}.")
+        else:
+            print(f"With {modality}s: refused: {media_verdict.text}.")
+    return 0 if verdict == EXACT else 1

@@ -1,4 +1,7 @@
-"""Flags that the commands share. It imports nothing slow, so that --help and a wrong flag answer at once."""
+"""Defines the flags that several commands share.
+
+This module imports nothing slow, so that `--help` and a wrong flag are answered at once.
+"""
 
 import argparse
 import json
@@ -8,12 +11,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
-SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction, "default": False}  # --no-... overrules a recipe.
+# A switch also has the form `--no-...`, with which the command line overrules a recipe.
+SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction, "default": False}
+_UNITS = {"K": 1024, "M": 1024**2, "G": 1024**3, "T": 1024**4}
 
 
 @dataclass(frozen=True)
 class Source:
-    """One file, folder or data set, with the settings that it does not share with the others."""
+    """A `Source` is one file, folder or data set, with the settings that it does not share with the other sources."""
 
     __pydantic_config__: ClassVar = {"extra": "forbid", "coerce_numbers_to_str": True}
 
@@ -25,51 +30,48 @@ class Source:
     weight: float | None = None
 
 
-def at_least(least: int) -> Callable[[str], int]:
+def at_least(minimum: int) -> Callable[[str], int]:
+    """Returns an argparse `type` for whole numbers from `minimum` up."""
+
     def number(text: str) -> int:
-        if not text.strip().removeprefix("+").isdigit() or int(text) < least:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, {least} or more")
+        if not text.strip().removeprefix("+").isdigit() or int(text) < minimum:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, {minimum} or more")
         return int(text)
 
     return number
 
 
 def real(above_zero: bool = False) -> Callable[[str], float]:
+    """Returns an argparse `type` for finite numbers that are not negative."""
+
     def number(text: str) -> float:
-        if not 0 <= float(text) < math.inf or (above_zero and not float(text)):
-            raise argparse.ArgumentTypeError(f"{text!r} is not a number{' above 0' if above_zero else ', 0 or more'}")
-        return float(text)
+        value = float(text)
+        if above_zero and not 0 < value < math.inf:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+        if not 0 <= value < math.inf:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a number, 0 or more")
+        return value
 
     return number
 
 
 def size_in_bytes(text: str) -> float | None:
-    """Memory is sold in powers of two, so GB and GiB mean the same here."""
-    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT])(?:i?B)?", text.strip(), re.IGNORECASE)
-    return float(found[1]) * 1024 ** (1 + "KMGT".index(found[2].upper())) if found else None
+    """Parses a size such as "80GB", or returns None. Memory is sold in powers of two, so GB means the same as GiB."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT])(?:i?B)?", text.strip(), re.IGNORECASE)
+    if match is None:
+        return None
+    return float(match[1]) * _UNITS[match[2].upper()]
 
 
 def token_count(text: str) -> int:
-    """Context lengths are named in powers of two, so 128K is 131,072 and 1M is 1,048,576."""
-    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KM])", text.strip(), re.IGNORECASE)
-    if found:
-        text = str(int(float(found[1]) * (1024 if found[2].upper() == "K" else 1024**2)))
+    """Parses a number of tokens. Context lengths are named in powers of two, so 128K is 131,072 and 1M is 1,048,576."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KM])", text.strip(), re.IGNORECASE)
+    if match:
+        text = str(int(float(match[1]) * _UNITS[match[2].upper()]))
     try:
         return at_least(2)(text)
     except argparse.ArgumentTypeError:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of tokens such as 4096, 128K or 1M") from None
-
-
-def add_override_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--config-overrides",
-        **_json_flag(),
-        help="""changes to the model's config, such as '{"rope_parameters": {"rope_type": "yarn", "factor": 4}}'""",
-    )
-
-
-def _json_flag() -> dict[str, Any]:
-    return {"type": json_object, "default": {}, "metavar": "JSON"}
 
 
 def json_object(text: str) -> dict[str, Any]:
@@ -80,6 +82,34 @@ def json_object(text: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise argparse.ArgumentTypeError(f"""{text!r} is not a JSON object. Quote it whole, as in '{{"key": true}}'""")
     return value
+
+
+def _field_and_column(text: str) -> tuple[str, str]:
+    field_name, _, column = text.partition("=")
+    if not column:
+        raise argparse.ArgumentTypeError(f"{text!r} is not FIELD=COLUMN, such as text=body")
+    return field_name, column
+
+
+def require_flags(parser: argparse.ArgumentParser, args: argparse.Namespace, *flags: str) -> None:
+    """Exits if one of `flags` has no value. argparse cannot require them itself, because a recipe may hold them."""
+    missing = [flag for flag in flags if not getattr(args, attribute_of(flag))]
+    if missing:
+        parser.error(f"the following arguments are required: {', '.join(missing)}")
+
+
+def attribute_of(flag: str) -> str:
+    """Returns the name under which argparse stores a flag, such as `max_length` for `--max-length`."""
+    return flag.lstrip("-").replace("-", "_")
+
+
+def add_override_flag(parser: argparse.ArgumentParser) -> None:
+    example = """'{"rope_parameters": {"rope_type": "yarn", "factor": 4}}'"""
+    _add_json_flag(parser, "--config-overrides", f"changes to the model's config, such as {example}")
+
+
+def _add_json_flag(parser: argparse.ArgumentParser, flag: str, help_text: str) -> None:
+    parser.add_argument(flag, type=json_object, default={}, metavar="JSON", help=help_text)
 
 
 def add_data_flags(parser: argparse.ArgumentParser) -> None:
@@ -93,18 +123,19 @@ def add_data_flags(parser: argparse.ArgumentParser) -> None:
     add("--subset", help="of a data set that has several")
     add("--eval-data", nargs="+", help="like --data; its loss is computed before the first step and after the last")
     add("--eval-split", help="of --eval-data, or without that of --data (default: validation, or else test)")
-    add("--columns", nargs="+", type=_pair, default=[], metavar="FIELD=COLUMN", help="other names, such as text=body")
+    add(
+        "--columns",
+        nargs="+",
+        type=_field_and_column,
+        default=[],
+        metavar="FIELD=COLUMN",
+        help="other names, such as text=body",
+    )
     add("--chat-template", help="a .jinja file, or a model whose template to use (default: the model's own)")
-    add(
-        "--chat-template-kwargs",
-        **_json_flag(),
-        help="""variables for the template, such as '{"enable_thinking": false}'""",
+    _add_json_flag(
+        parser, "--chat-template-kwargs", """variables for the template, such as '{"enable_thinking": false}'"""
     )
-    add(
-        "--processor-kwargs",
-        **_json_flag(),
-        help="""for the processor of images and videos, such as '{"fps": 1}'""",
-    )
+    _add_json_flag(parser, "--processor-kwargs", """for the processor of images and videos, such as '{"fps": 1}'""")
     add(
         "--long-chats",
         choices=("split", "truncate", "skip", "error"),
@@ -115,36 +146,34 @@ def add_data_flags(parser: argparse.ArgumentParser) -> None:
     add("--skip-bad-rows", **SWITCH, help="count and leave out rows that cannot be used, instead of stopping")
 
 
-def require_flags(parser: argparse.ArgumentParser, args: argparse.Namespace, *flags: str) -> None:
-    """argparse cannot require these flags itself, as a recipe may hold them."""
-    if missing := [flag for flag in flags if not getattr(args, flag.removeprefix("--").replace("-", "_"))]:
-        parser.error(f"the following arguments are required: {', '.join(missing)}")
-
-
 def settle_data_flags(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
-    """Adds `sources` and `eval_sources`, which a recipe may have given already."""
+    """Checks the data flags, and sets `args.sources` and `args.eval_sources` to lists of `Source`.
+
+    A recipe may have set those two already, with settings for each source.
+    """
     args.columns = dict(args.columns)
-    sources = getattr(args, "sources", None) or [Source(path) for path in args.data or ()]
+    args.sources = getattr(args, "sources", None) or [Source(path) for path in args.data or ()]
     args.eval_sources = getattr(args, "eval_sources", None) or [Source(path) for path in args.eval_data or ()]
     if args.eval_split and not args.eval_data:
-        args.eval_data, args.eval_sources = args.data, [replace(each, split=None, weight=None) for each in sources]
+        # The run evaluates on another split of its training sources.
+        args.eval_data = args.data
+        args.eval_sources = [replace(source, split=None, weight=None) for source in args.sources]
+    _settle_weights(parser, args)
+
+
+def _settle_weights(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    """Makes `args.weights` agree with the weights of `args.sources`. The flag wins over a recipe's sources."""
     if args.weights:
-        if len(args.weights) != len(sources):
-            parser.error(f"--weights needs one number for each of the {len(sources)} sources of --data")
-        sources = [replace(source, weight=weight) for source, weight in zip(sources, args.weights, strict=True)]
-    weights = [source.weight for source in sources if source.weight is not None]
-    if weights and (len(weights) < len(sources) or not all(0 < weight < math.inf for weight in weights)):
+        if len(args.weights) != len(args.sources):
+            parser.error(f"--weights needs one number for each of the {len(args.sources)} sources of --data")
+        pairs = zip(args.sources, args.weights, strict=True)
+        args.sources = [replace(source, weight=weight) for source, weight in pairs]
+    weights = [source.weight for source in args.sources if source.weight is not None]
+    if weights and (len(weights) < len(args.sources) or not all(0 < weight < math.inf for weight in weights)):
         parser.error("give every source of data a weight above 0, or none of them")
     if any(source.weight is not None for source in args.eval_sources):
         parser.error("a source of eval_data takes no weight, as each has a loss of its own")
-    args.sources, args.weights = sources, weights or None
-
-
-def _pair(text: str) -> tuple[str, str]:
-    field, _, column = text.partition("=")
-    if not column:
-        raise argparse.ArgumentTypeError(f"{text!r} is not FIELD=COLUMN, such as text=body")
-    return field, column
+    args.weights = weights or None
 
 
 def add_lora_flags(parser: argparse.ArgumentParser) -> None:

@@ -1,4 +1,4 @@
-"""The flags of the training command."""
+"""Defines and checks the flags of the training command."""
 
 import argparse
 
@@ -19,19 +19,20 @@ from deepspeed_alst.recipe import with_recipe
 
 
 def parse(argv: list[str] | None = None) -> argparse.Namespace:
+    """Returns the checked flags of `argv` and of its recipe. A wrong flag ends the process, as in argparse."""
     parser = make_parser()
     args = with_recipe(parser, argv)
     require_flags(parser, args, "--deepspeed_config", "--output-dir", "--max-length", "--model")
     if args.steps != 0:
         require_flags(parser, args, "--data")
     settle_data_flags(parser, args)
-    for flag, is_given in (
-        ("--eval-every", args.eval_every),
-        ("--eval-needles", args.eval_needles),
-        ("--steps 0", args.steps == 0),
-    ):
-        if is_given and not args.eval_data:
-            parser.error(f"{flag} needs --eval-data")
+    if not args.eval_data:
+        if args.eval_every:
+            parser.error("--eval-every needs --eval-data")
+        if args.eval_needles:
+            parser.error("--eval-needles needs --eval-data")
+        if args.steps == 0:
+            parser.error("--steps 0 needs --eval-data")
     check_lora_flags(parser, args)
     return args
 
@@ -47,9 +48,11 @@ def make_parser() -> argparse.ArgumentParser:
     add("--output-dir", help="for metrics.jsonl, checkpoints and final; shared by all nodes")
     add("--max-length", type=token_count, help="tokens in a packed row, such as 4096 or 256K")
     add_data_flags(parser)
-    length = parser.add_mutually_exclusive_group().add_argument
-    length("--steps", type=at_least(0), help="optimizer steps; 0 only evaluates (default: one pass over the data)")
-    length("--epochs", type=real(above_zero=True), help="passes over the data, such as 3 or 0.5")
+    duration = parser.add_mutually_exclusive_group()
+    duration.add_argument(
+        "--steps", type=at_least(0), help="optimizer steps; 0 only evaluates (default: one pass over the data)"
+    )
+    duration.add_argument("--epochs", type=real(above_zero=True), help="passes over the data, such as 3 or 0.5")
     add("--learning-rate", type=real(), help="the peak rate (default: the config's, or else 2e-5)")
     add("--weight-decay", type=real(), help="not on norms and biases (default: the config's, or else 0)")
     add("--warmup-steps", type=at_least(0), help="(default: the config's, or else none)")
@@ -71,6 +74,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     add("--no-extend-context", dest="extend_context", action="store_const", const=None, help="overrule a recipe")
     add_override_flag(parser)
+    # DeepSpeed's launcher passes --local_rank, and scripts that were written for it pass --deepspeed.
     add("--local_rank", type=int, help=argparse.SUPPRESS)
     add("--deepspeed", action="store_true", help=argparse.SUPPRESS)
     return parser

@@ -1,12 +1,9 @@
-"""Checkpoints of a run: DeepSpeed's own files, and a run state beside them."""
+"""Saves, checks and loads a run's checkpoints, each of which holds DeepSpeed's own files and a `RunState`."""
 
-import argparse
-import contextlib
-import io
 import re
 import shutil
 import zipfile
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,35 +14,45 @@ from torch import Tensor, nn
 from deepspeed_alst.atomic import discard, flush, publish, writing
 from deepspeed_alst.parallel.collectives import gather_objects, raise_on_all_ranks
 from deepspeed_alst.parallel.groups import Group
-from deepspeed_alst.train.run_state import ENGINE, NewerFormatError, RunState
-from deepspeed_alst.upstream.patching import patch_attribute
+from deepspeed_alst.train.run_state import ENGINE_FOLDER, ZERO_STAGE, NewerFormatError, RunState
+from deepspeed_alst.upstream.deepspeed_checkpoints import (
+    check_every_rank_has_its_files,
+    collecting_write_errors,
+    convert_to_universal,
+    separate_step_counters,
+)
 
-_PICKLE = b"\x80"  # starts a file in torch's older format, which has no checksums
+_UNIVERSAL_FOLDER = "universal"
+_PICKLE_START = b"\x80"  # This byte starts a file in torch's older format, which has no checksums.
 
 
 class Checkpoints:
-    """`step-N` folders. One has that name only once every rank has written all of it."""
+    """Manages the `checkpoints/step-N` folders of a run, of which it keeps the newest `keep`.
+
+    A folder gets that name only once every rank has written all of it. All ranks must call `latest`, `save` and `load`.
+    """
 
     def __init__(self, output_dir: Path, world: Group, keep: int) -> None:
-        self.folder, self._world, self._keep = output_dir / "checkpoints", world, keep
-        self.leaves_out_frozen_weights = False
+        self._folder = output_dir / "checkpoints"
+        self._world = world
+        self._keep = keep
+
+    def path(self, step: int) -> Path:
+        return self._folder / f"step-{step}"
 
     def exist(self) -> bool:
         return bool(self._steps())
 
     def latest(self) -> tuple[RunState | None, list[str]]:
-        """Collective. The newest checkpoint that is whole, and what is wrong with each newer one."""
+        """Returns the state of the newest whole checkpoint, and a sentence on what is wrong with each newer one.
+
+        The state is None if the run has no checkpoint.
+        """
+        steps = gather_objects(self._steps(), self._world)[0]  # All ranks go by what rank 0 sees.
         faults: list[str] = []
-        for step in reversed(gather_objects(self._steps(), self._world)[0]):
-            state, fault = None, None
-            with raise_on_all_ranks(self._world):
-                try:
-                    state = self.checked(self.path(step))
-                except NewerFormatError:
-                    raise
-                except Exception as error:  # A damaged file can fail in any way.
-                    fault = f"{self.path(step)} is damaged ({error})."
-            if (fault := next(filter(None, gather_objects(fault, self._world)), None)) is None:
+        for step in reversed(steps):
+            state, fault = self._read_on_all_ranks(self.path(step))
+            if fault is None:
                 return state, faults
             faults.append(fault)
         if faults:
@@ -54,36 +61,17 @@ class Checkpoints:
             )
         return None, []
 
-    def save(self, engine: Any, state: RunState) -> None:
-        """Collective."""
-        partial, errors, write = self.folder / "saving", [], engine.checkpoint_engine.save
-
-        def write_and_go_on(*args: Any, **kwargs: Any) -> None:
-            try:
-                write(*args, **kwargs)
-            except Exception as error:  # The other ranks wait for this one at DeepSpeed's barriers.
-                errors.append(error)
-
+    def save(self, engine: Any, state: RunState, without_frozen_weights: bool) -> None:
+        partial = self._folder / "saving"
         try:
-            with raise_on_all_ranks(self._world), writing(self.folder):
+            with raise_on_all_ranks(self._world), writing(self._folder):
                 if self._world.rank == 0:
                     shutil.rmtree(partial, ignore_errors=True)
-                    (partial / ENGINE).mkdir(parents=True)
-            with (
-                patch_attribute(engine.checkpoint_engine, "save", write_and_go_on),
-                self._dropping_frozen_weights(engine.module),
-            ):
-                engine.save_checkpoint(
-                    partial, ENGINE, save_latest=False, exclude_frozen_parameters=self.leaves_out_frozen_weights
-                )
-            with raise_on_all_ranks(self._world), writing(self.folder):
-                if errors:
-                    raise errors[0]
-                flush(partial)
-            with raise_on_all_ranks(self._world), writing(self.folder):
+                    (partial / ENGINE_FOLDER).mkdir(parents=True)
+            self._write_engine_files(engine, partial, without_frozen_weights)
+            with raise_on_all_ranks(self._world), writing(self._folder):
                 if self._world.rank == 0:
-                    sizes = {path.name: path.stat().st_size for path in sorted((partial / ENGINE).glob("*.pt"))}
-                    replace(state, sizes=sizes).write(partial)
+                    replace(state, sizes=_engine_file_sizes(partial)).write(partial)
                     publish(partial, self.path(state.step))
                     for step in self._steps()[: -self._keep]:
                         discard(self.path(step))
@@ -92,81 +80,117 @@ class Checkpoints:
             raise
 
     def load(self, engine: Any, state: RunState) -> None:
-        """Collective. An engine set to load universal checkpoints gets one, converted on first need.
-
-        Newer checkpoints are damaged. They are renamed, so that they take no whole one's place among those kept.
-        """
-        folder, tag = self.path(state.step), ENGINE
+        """Loads the checkpoint whose state `latest` returned, and sets the newer, damaged ones aside."""
+        checkpoint = self.path(state.step)
+        tag = ENGINE_FOLDER
         if engine.load_universal_checkpoint():
-            tag = "universal"
-            with raise_on_all_ranks(self._world), writing(folder), FileLock(folder / "lock"):
-                if not (folder / tag).exists():
-                    _convert(folder / ENGINE, folder / tag)
-        options = {"load_lr_scheduler_states": False, "load_module_strict": not hasattr(engine.module, "peft_config")}
-        if engine.load_checkpoint(str(folder), tag, **options)[0] is None:
-            raise ValueError(f"{folder} lacks DeepSpeed's files. Remove it to resume from the checkpoint before.")
-        # ZeRO-3's universal loader gives all groups one tensor for their step, which each would then advance.
-        for values in engine.basic_optimizer.state.values():
-            if isinstance(values.get("step"), Tensor):
-                values["step"] = values["step"].clone()
+            tag = _UNIVERSAL_FOLDER
+            with raise_on_all_ranks(self._world), writing(checkpoint):
+                _ensure_universal_copy(checkpoint)
+        may_lack_frozen_weights = hasattr(engine.module, "peft_config")
+        loaded_path, _ = engine.load_checkpoint(
+            str(checkpoint), tag, load_lr_scheduler_states=False, load_module_strict=not may_lack_frozen_weights
+        )
+        if loaded_path is None:
+            raise ValueError(f"{checkpoint} lacks DeepSpeed's files. Remove it to resume from the checkpoint before.")
+        separate_step_counters(engine)
         with raise_on_all_ranks(self._world):
-            for step in self._steps() if self._world.rank == 0 else ():
-                if step > state.step:
-                    publish(self.path(step), self.path(step).with_suffix(".damaged"))
-
-    def checked(self, folder: Path) -> RunState:
-        """The ranks share the work of reading all files against their checksums."""
-        files = sorted((folder / ENGINE).glob("*.pt"))
-        for path in files[self._world.rank :: self._world.size]:
-            with path.open("rb") as file:
-                try:
-                    whole = file.read(1) == _PICKLE or zipfile.ZipFile(file).testzip() is None
-                except zipfile.BadZipFile:
-                    whole = False
-            if not whole:
-                raise ValueError(f"{path.name} is cut short or changed")
-        state, sizes = RunState.read(folder), {path.name: path.stat().st_size for path in files}
-        for name in (name for name, size in state.sizes.items() if sizes.get(name) != size):
-            raise ValueError(f"{name} is {'cut short' if name in sizes else 'missing'}")
-        stage = state.fixed["zero_optimization.stage"]
-        for kind, is_partitioned in (("optim", stage > 0), ("model", stage == 3)):  # Version 1 lists no files.
-            if is_partitioned and sum(name.endswith(f"_{kind}_states.pt") for name in sizes) != state.world_size:
-                raise ValueError(f"a rank's {kind}_states.pt is missing")
-        return state
-
-    def _dropping_frozen_weights(self, model: nn.Module) -> AbstractContextManager[Any]:
-        """DeepSpeed's own option misses the second name of a tied weight."""
-
-        def drop(module: nn.Module, state: dict[str, Tensor], *details: Any) -> None:
-            for name, weight in module.named_parameters(remove_duplicate=False):
-                if self.leaves_out_frozen_weights and not weight.requires_grad:
-                    state.pop(name, None)
-
-        return model.register_state_dict_post_hook(drop)
+            if self._world.rank == 0:
+                self._set_aside_after(state.step)
 
     def _steps(self) -> list[int]:
-        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.folder.glob("step-*"))
-        return sorted(int(name[1]) for name in names if name)
+        """Returns the steps that have a checkpoint, in ascending order."""
+        matches = [re.fullmatch(r"step-(\d+)", path.name) for path in self._folder.glob("step-*")]
+        return sorted(int(match[1]) for match in matches if match)
 
-    def path(self, step: int) -> Path:
-        return self.folder / f"step-{step}"
+    def _read_on_all_ranks(self, checkpoint: Path) -> tuple[RunState | None, str | None]:
+        """Returns the checkpoint's state and None, or else None and the damage that some rank has found in it."""
+        state = fault = None
+        with raise_on_all_ranks(self._world):
+            try:
+                state = read_checked_state(checkpoint, self._world)
+            except NewerFormatError:
+                raise
+            except Exception as error:  # A damaged file can fail in any way.
+                fault = f"{checkpoint} is damaged ({error})."
+        faults = [text for text in gather_objects(fault, self._world) if text]
+        if faults:
+            return None, faults[0]
+        return state, None
+
+    def _write_engine_files(self, engine: Any, partial: Path, without_frozen_weights: bool) -> None:
+        hiding = _hiding_frozen_weights(engine.module) if without_frozen_weights else nullcontext()
+        with hiding, collecting_write_errors(engine) as errors:
+            engine.save_checkpoint(
+                partial, ENGINE_FOLDER, save_latest=False, exclude_frozen_parameters=without_frozen_weights
+            )
+        with raise_on_all_ranks(self._world), writing(self._folder):
+            if errors:
+                raise errors[0]
+            flush(partial)
+
+    def _set_aside_after(self, last_whole_step: int) -> None:
+        """Renames the damaged checkpoints, so that they take no whole one's place among those that are kept."""
+        for step in self._steps():
+            if step > last_whole_step:
+                publish(self.path(step), self.path(step).with_suffix(".damaged"))
 
 
-def _convert(source: Path, target: Path) -> None:
-    """ZeRO's partitions follow the world size. DeepSpeed's universal format does not."""
-    from deepspeed.checkpoint import ds_to_universal
+def read_checked_state(checkpoint: Path, world: Group) -> RunState:
+    """Returns a checkpoint's state, or raises if one of its files is missing or damaged.
 
-    partial = target.with_suffix(".partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    options = argparse.Namespace(
-        input_folder=str(source),
-        output_folder=str(partial),
-        num_extract_workers=1,
-        num_merge_workers=1,
-        keep_temp_folder=False,
-        strict=True,
-        inject_missing_state=True,
-    )
-    with contextlib.redirect_stdout(io.StringIO()):
-        ds_to_universal.main(options)
-    publish(partial, target)
+    The ranks of `world` share the work of testing the files' checksums, so only one of them may find a fault.
+    """
+    sizes = _engine_file_sizes(checkpoint)
+    for name in list(sizes)[world.rank :: world.size]:
+        if not _passes_checksums(checkpoint / ENGINE_FOLDER / name):
+            raise ValueError(f"{name} is cut short or changed")
+    state = RunState.read(checkpoint)
+    for name, saved_size in state.sizes.items():
+        if name not in sizes:
+            raise ValueError(f"{name} is missing")
+        if sizes[name] != saved_size:
+            raise ValueError(f"{name} is cut short")
+    # Version 1 lists no files, so they are also counted.
+    check_every_rank_has_its_files(sizes, state.fixed[ZERO_STAGE], state.world_size)
+    return state
+
+
+def _engine_file_sizes(checkpoint: Path) -> dict[str, int]:
+    return {path.name: path.stat().st_size for path in sorted((checkpoint / ENGINE_FOLDER).glob("*.pt"))}
+
+
+def _passes_checksums(path: Path) -> bool:
+    """Tests a file of `torch.save`, which is a zip archive with a checksum for each of its entries."""
+    with path.open("rb") as file:
+        if file.read(1) == _PICKLE_START:
+            return True
+        try:
+            return zipfile.ZipFile(file).testzip() is None
+        except zipfile.BadZipFile:
+            return False
+
+
+def _hiding_frozen_weights(model: nn.Module) -> AbstractContextManager[Any]:
+    """Returns a context in which the model's state dict has no frozen weights.
+
+    DeepSpeed's own option to leave them out misses the second name of a tied weight.
+    """
+
+    def drop_frozen_weights(module: nn.Module, state: dict[str, Tensor], *hook_details: Any) -> None:
+        for name, weight in module.named_parameters(remove_duplicate=False):
+            if not weight.requires_grad:
+                state.pop(name, None)
+
+    return model.register_state_dict_post_hook(drop_frozen_weights)
+
+
+def _ensure_universal_copy(checkpoint: Path) -> None:
+    """Converts the checkpoint to the format that any number of ranks can load, unless some rank has done so."""
+    target = checkpoint / _UNIVERSAL_FOLDER
+    with FileLock(checkpoint / "lock"):
+        if not target.exists():
+            partial = target.with_suffix(".partial")
+            shutil.rmtree(partial, ignore_errors=True)
+            convert_to_universal(checkpoint / ENGINE_FOLDER, partial)
+            publish(partial, target)

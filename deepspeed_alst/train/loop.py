@@ -1,11 +1,11 @@
-"""The steps of a run."""
+"""Runs the training loop: it takes the steps, reports and saves them, and ends with the trained model."""
 
 import argparse
 import contextlib
 import itertools
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,15 +17,19 @@ from deepspeed_alst.atomic import writing
 from deepspeed_alst.batch.loader import wrap_loader
 from deepspeed_alst.corpus.packing import Rows
 from deepspeed_alst.parallel.collectives import gather_ints, raise_on_all_ranks, sum_across
-from deepspeed_alst.parallel.groups import local_device, world_group
+from deepspeed_alst.parallel.groups import Group, local_device, world_group
 from deepspeed_alst.train.export import save_model
-from deepspeed_alst.train.report import Report, describe_evaluation, peak_memory_bytes
-from deepspeed_alst.train.setup import Run, set_up
+from deepspeed_alst.train.metrics import describe_evaluation
+from deepspeed_alst.train.output_dir import FINAL_FOLDER
+from deepspeed_alst.train.report import Report, peak_memory_bytes
+from deepspeed_alst.train.setup import Run, Say, set_up
 from deepspeed_alst.train.stop import stop_requests
 
 
 def train(args: argparse.Namespace) -> None:
-    world, output_dir = world_group(), Path(args.output_dir)
+    """Runs the training command on this rank, which must have joined the job's process group."""
+    world = world_group()
+    output_dir = Path(args.output_dir)
 
     def say(text: str) -> None:
         if world.rank == 0:
@@ -33,80 +37,114 @@ def train(args: argparse.Namespace) -> None:
 
     with contextlib.ExitStack() as stack:
         run = set_up(args, world, stack, say)
-        engine, steps = run.engine, run.steps
         stop_request = stack.enter_context(stop_requests())
+        report = None
         with raise_on_all_ranks(world), writing(output_dir):
-            report = Report(output_dir, engine, run.state.step, steps) if world.rank == 0 else None
-        if report:
-            stack.callback(report.close)
+            if world.rank == 0:
+                report = Report(output_dir, run.engine, run.state.step, run.spec.steps)
+                stack.callback(report.close)
 
-        for step, values in _steps(run, args):
-            peaks, stops = zip(*gather_ints([peak_memory_bytes(), stop_request()], world), strict=True)
-            with raise_on_all_ranks(world), writing(output_dir):
-                if report:
-                    report.step(step, {**values, "peak_memory_gib": max(peaks) / 2**30})
-            if step and (any(stops) or (args.save_every and (step == steps or step % args.save_every == 0))):
-                run.checkpoints.save(engine, replace(run.state, step=step))
-            if any(stops) and step < steps:
-                cause = "Ctrl-C" if signal.SIGINT in stops else "SIGTERM"
-                where = f"and saved step {step}" if step else "before the first step"
-                say(f"\nStopped by {cause} {where}. Add --resume to go on.")
-                return
-        if steps:
-            save_model(engine.module, run.writer, output_dir / "final", world)
+        is_finished = _run_until_done_or_stopped(run, world, report, stop_request, say)
+        if not is_finished:
+            return
+        if run.spec.steps:
+            save_model(run.engine.module, run.writer, output_dir / FINAL_FOLDER, world)
         with raise_on_all_ranks(world), writing(output_dir):
-            picture = report.draw(run.old_context) if report else None
+            if report:
+                picture = report.draw(run.spec.old_context())
     if report:
-        if summary := describe_evaluation(report.lines()):
+        summary = describe_evaluation(report.lines())
+        if summary:
             say(summary)
-        say(f"Saved {output_dir / 'final'} and {picture}" if steps else f"Saved {picture}")
+        say(f"Saved {output_dir / FINAL_FOLDER} and {picture}" if run.spec.steps else f"Saved {picture}")
 
 
-def _steps(run: Run, args: argparse.Namespace) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Takes each step that is left, and yields its metrics. Step 0 is the evaluation before training."""
-    engine, corpus, state = run.engine, run.corpus, run.state
-    if run.evaluation and not state.step:
-        yield 0, {**run.evaluation(engine), "epoch": 0.0, "total_tokens": 0}
+def _run_until_done_or_stopped(
+    run: Run, world: Group, report: Report | None, stop_request: Callable[[], int], say: Say
+) -> bool:
+    """Takes, reports and saves the remaining steps. Returns False if a signal stops the run before its last step."""
+    args, last_step = run.spec.args, run.spec.steps
+    for step, metrics in _remaining_steps(run):
+        # One collective tells every rank the highest peak of memory, and whether any rank has been asked to stop.
+        by_rank = gather_ints([peak_memory_bytes(), stop_request()], world)
+        metrics["peak_memory_gib"] = max(peak for peak, _ in by_rank) / 2**30
+        stop_signals = [number for _, number in by_rank if number]
+        with raise_on_all_ranks(world), writing(Path(args.output_dir)):
+            if report:
+                report.step(step, metrics)
+
+        is_checkpoint_due = args.save_every and (step % args.save_every == 0 or step == last_step)
+        if step > 0 and (is_checkpoint_due or stop_signals):
+            run.checkpoints.save(run.engine, replace(run.state, step=step), run.omits_frozen_weights)
+        if stop_signals and step < last_step:
+            cause = "Ctrl-C" if signal.SIGINT in stop_signals else "SIGTERM"
+            when = f"and saved step {step}" if step > 0 else "before the first step"
+            say(f"\nStopped by {cause} {when}. Add --resume to go on.")
+            return False
+    return True
+
+
+def _remaining_steps(run: Run) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Takes each step that is left, and yields its number and its metrics. Step 0 is the evaluation before training."""
+    engine, state, args = run.engine, run.state, run.spec.args
+    corpus, evaluation = run.spec.data.training, run.spec.data.evaluation
+    if evaluation and state.step == 0:
+        yield 0, {**evaluation(engine), "epoch": 0.0, "total_tokens": 0}
     if corpus is None:
         return
-    order = corpus.order(args.seed, 0)
-    total_tokens = sum(int(corpus.row_tokens[row]) for row in itertools.islice(order, state.step * state.rows_per_step))
-    to_train, to_count = itertools.tee(order)
-    batches = iter(wrap_loader(_batches(engine, corpus, to_train), engine.mpu, per_rank=False))
-    for step in range(state.step + 1, run.steps + 1):
-        torch.manual_seed(hash((args.seed, step)) % 2**63)  # so a checkpoint needs no random state
-        values, rows = _take_step(engine, batches), list(itertools.islice(to_count, state.rows_per_step))
-        total_tokens += values["tokens"]
-        values |= {"epoch": step * state.rows_per_step / len(corpus), "total_tokens": total_tokens}
-        if run.forecast.utilization:
-            values["mfu"] = run.forecast.utilization(corpus.document_lengths(rows), values["step_seconds"])
-        if run.evaluation and (step == run.steps or (args.eval_every and step % args.eval_every == 0)):
-            values |= run.evaluation(engine)
-        yield step, values
+
+    # A resumed run skips the rows that it has trained on, and counts their tokens on the way.
+    row_order = corpus.order(args.seed, 0)
+    trained_rows = itertools.islice(row_order, state.step * state.rows_per_step)
+    total_tokens = sum(int(corpus.row_tokens[row]) for row in trained_rows)
+    # The loader reads ahead, so the metrics follow the order with an iterator of their own.
+    rows_to_load, rows_to_count = itertools.tee(row_order)
+    micro_batches = iter(wrap_loader(_micro_batches(engine, corpus, rows_to_load), engine.mpu, per_rank=False))
+
+    for step in range(state.step + 1, run.spec.steps + 1):
+        torch.manual_seed(hash((args.seed, step)) % 2**63)  # With this seed, a checkpoint needs no random state.
+        metrics = _take_step(engine, micro_batches)
+        rows = list(itertools.islice(rows_to_count, state.rows_per_step))
+        total_tokens += metrics["tokens"]
+        metrics["epoch"] = step * state.rows_per_step / len(corpus)
+        metrics["total_tokens"] = total_tokens
+        if run.forecast.mfu:
+            metrics["mfu"] = run.forecast.mfu(corpus.document_lengths(rows), metrics["step_seconds"])
+        is_evaluation_due = step == run.spec.steps or (args.eval_every and step % args.eval_every == 0)
+        if evaluation and is_evaluation_due:
+            metrics |= evaluation(engine)
+        yield step, metrics
 
 
-def _batches(engine: Any, corpus: Rows, order: Iterator[int]) -> Iterator[dict[str, Tensor]]:
-    mpu, micro = engine.mpu, engine.train_micro_batch_size_per_gpu()
+def _micro_batches(engine: Any, corpus: Rows, row_order: Iterator[int]) -> Iterator[dict[str, Tensor]]:
+    """Yields this replica's micro-batches without end. The replicas take the rows of `row_order` in turn."""
+    mpu = engine.mpu
+    rows_of_all_replicas = engine.train_micro_batch_size_per_gpu() * mpu.replicas
     while True:
-        rows = list(itertools.islice(order, micro * mpu.replicas))
+        rows = list(itertools.islice(row_order, rows_of_all_replicas))
         yield corpus.batch(rows[mpu.get_data_parallel_rank() :: mpu.replicas])
 
 
-def _take_step(engine: Any, batches: Iterator[dict[str, Any]]) -> dict[str, Any]:
-    mpu, began, rate = engine.mpu, time.perf_counter(), engine.get_lr()[0]
-    sums = torch.zeros(2, dtype=torch.float64, device=local_device())
-    for batch in itertools.islice(batches, mpu.accumulation_steps):
+def _take_step(engine: Any, micro_batches: Iterator[dict[str, Any]]) -> dict[str, Any]:
+    """Takes one optimizer step, and returns its metrics."""
+    mpu = engine.mpu
+    start_time = time.perf_counter()
+    learning_rate = engine.get_lr()[0]
+    loss_and_tokens = torch.zeros(2, dtype=torch.float64, device=local_device())
+    for batch in itertools.islice(micro_batches, mpu.accumulation_steps):
         loss = engine(**batch).loss
         engine.backward(loss)
         engine.step()
-        sums[0] += loss.detach()
-        sums[1] += batch["input_ids"].numel()
-    total, tokens = (sum_across(sums, mpu.world) / mpu.settings.size).tolist()
-    norm, seconds = engine.get_global_grad_norm(), time.perf_counter() - began
+        loss_and_tokens[0] += loss.detach()
+        loss_and_tokens[1] += batch["input_ids"].numel()
+    # Every rank of a group has counted the group's whole loss and all its tokens.
+    loss_sum, tokens = (sum_across(loss_and_tokens, mpu.world) / mpu.settings.size).tolist()
+    grad_norm = engine.get_global_grad_norm()
+    seconds = time.perf_counter() - start_time
     return {
-        "loss": total / (mpu.replicas * mpu.accumulation_steps),
-        "learning_rate": rate,
-        "grad_norm": None if norm is None else float(norm),
+        "loss": loss_sum / (mpu.replicas * mpu.accumulation_steps),
+        "learning_rate": learning_rate,
+        "grad_norm": None if grad_norm is None else float(grad_norm),
         "tokens": round(tokens),
         "tokens_per_second": tokens / seconds,
         "step_seconds": seconds,

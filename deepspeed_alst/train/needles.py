@@ -1,4 +1,4 @@
-"""Needles: facts that are hidden in the evaluation text, and asked for at its end."""
+"""Makes the needle-in-a-haystack test, in which a fact is hidden in the evaluation text and asked for at its end."""
 
 import random
 from collections.abc import Iterable
@@ -13,72 +13,102 @@ from deepspeed_alst.corpus.packing import PackedRows
 from deepspeed_alst.corpus.tokens import Tokens
 
 _DEPTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
-_LENGTHS = 5  # from the longest down, by halves
-_OWNERS = ("Lisbon", "Nairobi", "Osaka", "Quito", "Tallinn", "Hanoi", "Perth", "Cairo", "Oslo", "Lima", "Delhi")
-_FACT = "The secret number of {owner} is"
+_LENGTH_COUNT = 5  # The lengths go down from `--max-length` by halves.
+_CITIES = ("Lisbon", "Nairobi", "Osaka", "Quito", "Tallinn", "Hanoi", "Perth", "Cairo", "Oslo", "Lima", "Delhi")
 
 
 @dataclass(frozen=True)
 class Needle:
-    """One document of `length` tokens. Its `fact` comes after the share `depth` of its text, which is from `hay`."""
+    """A `Needle` is one test document of `length` tokens, in which only the answer is labelled.
+
+    The document is `start`, filler from `haystack`, `question` and `answer`, all of them token ids. The `fact` is put
+    into the filler at `depth`, where 0 is the filler's start and 1 its end.
+    """
 
     length: int
     depth: float
-    hay: np.ndarray
+    haystack: np.ndarray
     start: list[int]
     fact: list[int]
     question: list[int]
     answer: list[int]
 
+    @property
+    def own_tokens(self) -> int:
+        """Returns the number of the document's tokens that are not filler."""
+        return len(self.start) + len(self.fact) + len(self.question) + len(self.answer)
+
     def batch(self) -> dict[str, Tensor]:
-        text = self.hay[: self.length - self.own_tokens]
-        place = round(self.depth * len(text))
-        parts = self.start, text[:place], self.fact, text[place:], self.question, self.answer
+        """Returns `input_ids` and `labels` of shape `[1, length]`."""
+        filler = self.haystack[: self.length - self.own_tokens]
+        cut = round(self.depth * len(filler))
+        parts = self.start, filler[:cut], self.fact, filler[cut:], self.question, self.answer
         ids = torch.from_numpy(np.concatenate([np.asarray(part, np.int64) for part in parts]))[None]
         labels = ids.clone()
         labels[:, : -len(self.answer)] = IGNORE
         return {"input_ids": ids, "labels": labels}
 
-    @property
-    def own_tokens(self) -> int:
-        return sum(map(len, (self.start, self.fact, self.question, self.answer)))
-
 
 def make_needles(sources: Iterable[PackedRows], tokens: Tokens, max_length: int) -> list[Needle]:
-    """They are the same in every run, so that runs can be compared."""
-    hay, generator, needles = _hay(sources, tokens, max_length), random.Random(0), list[Needle]()
-    for halvings in range(_LENGTHS):
-        row = [_needle(max_length >> halvings, depth, hay, tokens, generator) for depth in _DEPTHS]
-        shortest = 2 * max(needle.own_tokens for needle in row)
-        if row[0].length >= shortest:
-            needles = row + needles
+    """Returns a needle for each length and depth, shortest first. They are the same in every run, so runs compare.
+
+    A length is left out if less than half of its documents would be filler.
+    """
+    haystack = _make_haystack(sources, tokens, max_length)
+    generator = random.Random(0)
+    needles: list[Needle] = []
+    for halvings in range(_LENGTH_COUNT):
+        length = max_length // 2**halvings
+        of_this_length = [_make_needle(length, depth, haystack, tokens, generator) for depth in _DEPTHS]
+        min_length = 2 * max(needle.own_tokens for needle in of_this_length)
+        if length >= min_length:
+            needles = of_this_length + needles
         elif not needles:
-            raise ValueError(f"--eval-needles needs a --max-length of {shortest} or more.")
+            raise ValueError(f"--eval-needles needs a --max-length of {min_length} or more.")
     return needles
 
 
-def _needle(length: int, depth: float, hay: np.ndarray, tokens: Tokens, generator: random.Random) -> Needle:
-    def ids(text: str) -> list[int]:
+def _make_needle(length: int, depth: float, haystack: np.ndarray, tokens: Tokens, generator: random.Random) -> Needle:
+    def encode(text: str) -> list[int]:
         return tokens.ids(text, parse_special=False, continues=True).tolist()
 
-    owner, number = generator.choice(_OWNERS), generator.randrange(10_000, 100_000)
-    fact = _FACT.format(owner=owner)
-    question = f"\nWhat is the secret number of {owner}? {fact}"
+    city = generator.choice(_CITIES)
+    number = generator.randrange(10_000, 100_000)
+    statement = f"The secret number of {city} is"
+    question = f"\nWhat is the secret number of {city}? {statement}"
+    answered = encode(f"{question} {number}")
     # A token may span the end of the question, and then belongs to the answer.
-    asked, whole = ids(question), ids(f"{question} {number}")
-    shared = next((at for at, token in enumerate(asked) if token != whole[at]), len(asked))
-    return Needle(length, depth, hay, tokens.start, ids(f"\n{fact} {number}.\n"), whole[:shared], whole[shared:])
+    answer_start = _common_prefix_length(encode(question), answered)
+    return Needle(
+        length=length,
+        depth=depth,
+        haystack=haystack,
+        start=tokens.start,
+        fact=encode(f"\n{statement} {number}.\n"),
+        question=answered[:answer_start],
+        answer=answered[answer_start:],
+    )
 
 
-def _hay(sources: Iterable[PackedRows], tokens: Tokens, length: int) -> np.ndarray:
-    """Returns the evaluation text as one stream without special tokens, repeated if it is too short."""
-    special, parts, count = list(tokens.tokenizer.added_tokens_decoder), [], 0
+def _common_prefix_length(shorter: list[int], longer: list[int]) -> int:
+    for index, token in enumerate(shorter):
+        if token != longer[index]:
+            return index
+    return len(shorter)
+
+
+def _make_haystack(sources: Iterable[PackedRows], tokens: Tokens, length: int) -> np.ndarray:
+    """Returns at least `length` tokens of the evaluation text without special tokens, repeated if it is too short."""
+    special_ids = list(tokens.tokenizer.added_tokens_decoder)
+    parts = []
+    count = 0
     for corpus in sources:
-        for text in corpus.token_stream(length):
-            parts.append(text[~np.isin(text, special)])
-            count += len(parts[-1])
+        for ids in corpus.token_stream(length):
+            plain_ids = ids[~np.isin(ids, special_ids)]
+            parts.append(plain_ids)
+            count += len(plain_ids)
             if count >= length:
                 return np.concatenate(parts)
-    if not count:
+    if count == 0:
         raise ValueError("--eval-needles hides facts in the text of --eval-data, which has none.")
     return np.resize(np.concatenate(parts), length)

@@ -1,8 +1,9 @@
-"""The weight files of the model that a run began from, and writing them again with trained values."""
+"""Reads the weight files of the model that a run began from, and writes them again with the trained values."""
 
 import json
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors.torch import save_file
@@ -13,68 +14,94 @@ from transformers.modeling_utils import load_state_dict
 from deepspeed_alst.models.loading.model import source_file
 from deepspeed_alst.upstream.conversions import CheckpointLayout
 
-_SINGLE_FILES = ("model.safetensors", "pytorch_model.bin")  # in the order in which transformers looks for them
+# transformers looks for the weights under these names, in this order.
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+
+
+class _Index(NamedTuple):
+    """An `_Index` is the JSON file that says which of a model's several weight files holds each tensor."""
+
+    name: str
+    content: bytes
 
 
 class SourceWeights:
-    """Maps the files into memory, so that they are read only at the end, and even if they are moved before it.
+    """Holds the weight files of `source`, from which `model` has just been loaded. The model has no adapters yet.
 
-    `model` has just been loaded from `source`, and has no adapters yet.
+    The files are mapped into memory, so that they are read only at the end of the run, even if they are moved before.
     """
 
     def __init__(self, source: str, model: PreTrainedModel) -> None:
-        self._index, self._paths = _weight_files(source, getattr(model.config, "transformers_weights", None))
-        self._shards = {name: load_state_dict(str(path)) for name, path in self._paths.items()}
-        shapes = {name: tensor.shape for shard in self._shards.values() for name, tensor in shard.items()}
+        self._index, self._paths = _find_weight_files(source, getattr(model.config, "transformers_weights", None))
+        self._tensors_by_file = {name: load_state_dict(str(path)) for name, path in self._paths.items()}
+        shapes = {name: tensor.shape for tensors in self._tensors_by_file.values() for name, tensor in tensors.items()}
         self._layout = CheckpointLayout(model, shapes)
         self.lacks_weights = self._layout.lacks_weights
 
     def write(self, state: Mapping[str, Tensor], folder: Path) -> bool:
-        """Writes the same files with the values of the model's `state`. Returns whether some tensor's dtype differs.
+        """Writes the source's files as safetensors, with the values of the model's `state` dict.
 
-        A tensor that the model lacks or has not changed is copied, and so keeps its precision.
+        A tensor that the model lacks or has not changed is copied, and so keeps its precision. A weight that the source
+        lacks is added to the last file. Returns whether some tensor has another dtype than in the source.
         """
-        restored, added = self._layout.restore(state)
-        has_other_dtypes, files, size = False, dict[str, str](), 0
-        for number, (file, shard) in enumerate(self._shards.items(), 1):
-            tensors = dict(added) if number == len(self._shards) else {}
-            for name, original in shard.items():
-                trained = restored.get(name, original)
-                tensors[name] = original if torch.equal(original.to(trained.dtype), trained) else trained
-                has_other_dtypes |= tensors[name].dtype != original.dtype
-            # safetensors takes no tensors that share memory.
-            copies = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
-            (folder / file).parent.mkdir(parents=True, exist_ok=True)
-            save_file(copies, folder / _as_safetensors(file), {"format": "pt"})
-            files |= dict.fromkeys(tensors, _as_safetensors(file))
-            size += sum(tensor.nbytes for tensor in tensors.values())
+        trained, added = self._layout.restore(state)
+        last_file = list(self._tensors_by_file)[-1]
+        dtype_is_changed = False
+        file_of_tensor: dict[str, str] = {}
+        total_bytes = 0
+        for file, originals in self._tensors_by_file.items():
+            tensors = dict(added) if file == last_file else {}
+            for name, original in originals.items():
+                tensors[name] = _original_if_unchanged(original, trained.get(name, original))
+                if tensors[name].dtype != original.dtype:
+                    dtype_is_changed = True
+            _save(tensors, folder / _as_safetensors(file))
+            file_of_tensor |= dict.fromkeys(tensors, _as_safetensors(file))
+            total_bytes += sum(tensor.nbytes for tensor in tensors.values())
         if self._index:
-            index = {"metadata": {"total_size": size}, "weight_map": files}
-            (folder / _as_safetensors(self._index[0])).write_text(json.dumps(index, indent=2, sort_keys=True))
-        return has_other_dtypes
+            index = {"metadata": {"total_size": total_bytes}, "weight_map": file_of_tensor}
+            (folder / _as_safetensors(self._index.name)).write_text(json.dumps(index, indent=2, sort_keys=True))
+        return dtype_is_changed
 
     def link(self, folder: Path) -> None:
-        """Links to the source's own files from `folder`."""
+        """Gives `folder` the source's own weights, as symbolic links to its files."""
         for name, path in self._paths.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).symlink_to(path)
         if self._index:
-            (folder / self._index[0]).write_bytes(self._index[1])
+            (folder / self._index.name).write_bytes(self._index.content)
 
 
-def _weight_files(source: str, named: str | None) -> tuple[tuple[str, bytes] | None, dict[str, Path]]:
-    """Returns the name and the content of the index, if there is one, and the files by name."""
-    candidates = [named] if named else [each for name in _SINGLE_FILES for each in (name, f"{name}.index.json")]
+def _find_weight_files(source: str, name_in_config: str | None) -> tuple[_Index | None, dict[str, Path]]:
+    """Returns the source's index, if it has one, and the paths of its weight files by name."""
+    candidates = [name_in_config] if name_in_config else _WEIGHT_FILES
     for name in candidates:
-        if (path := source_file(source, name)) is None:
+        path = source_file(source, name)
+        if path is None:
             continue
         if not name.endswith(".json"):
             return None, {name: path.absolute()}
-        content = path.read_bytes()
-        shards = sorted(set(json.loads(content)["weight_map"].values()))
-        return (name, content), {shard: (path.parent / shard).absolute() for shard in shards}
+        index = _Index(name, path.read_bytes())
+        files = sorted(set(json.loads(index.content)["weight_map"].values()))
+        return index, {file: (path.parent / file).absolute() for file in files}
     raise ValueError(f"--model {source} has no {' or '.join(candidates)}.")
 
 
-def _as_safetensors(name: str) -> str:
-    return name.replace("pytorch_model", "model").replace(".bin", ".safetensors")
+def _original_if_unchanged(original: Tensor, trained: Tensor) -> Tensor:
+    return original if torch.equal(original.to(trained.dtype), trained) else trained
+
+
+def _save(tensors: Mapping[str, Tensor], path: Path) -> None:
+    # The tensors are copied, because safetensors takes none that share memory.
+    copies = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    save_file(copies, path, {"format": "pt"})
+
+
+def _as_safetensors(file: str) -> str:
+    return file.replace("pytorch_model", "model").replace(".bin", ".safetensors")

@@ -1,7 +1,7 @@
-"""Naming a rank that keeps the others waiting, long before their collective times out.
+"""Names a rank that keeps the others waiting, long before their collective times out.
 
-A thread of each rank writes to a file, every few seconds, how many collectives the rank has started. Collectives cannot
-carry that, since they are what hangs.
+Every few seconds, a thread of each rank writes a heartbeat to a file. The heartbeat says how many collectives the rank
+has started in each process group. Collectives cannot carry that, since they are what hangs.
 """
 
 import json
@@ -11,33 +11,86 @@ import sys
 import threading
 import time
 import traceback
+from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from deepspeed_alst.parallel.groups import Group
 from deepspeed_alst.upstream.torch import collectives_started
 
-PATIENCE = 45.0  # seconds
-_BEATS = 9  # in that time
+PATIENCE = 45.0  # A rank is named after this many seconds.
+_BEATS_PER_PATIENCE = 9
+
+
+class _Heartbeat(NamedTuple):
+    """A `_Heartbeat` is what a rank writes to its file. `counts` has the collectives that it has started, by group."""
+
+    beat: float
+    counts: dict[str, int]
+    host: str
+    place: str
+
+
+class _WatchedRank:
+    """A `_WatchedRank` holds a rank's newest heartbeat, and when that last changed by the reader's own clock."""
+
+    def __init__(self, rank: int, heartbeat: _Heartbeat) -> None:
+        self._rank = rank
+        self.heartbeat = heartbeat
+        self._last_beat = time.monotonic()
+        self._last_progress = self._last_beat
+        self._patience = PATIENCE
+        self._reported: set[tuple[str, float]] = set()
+
+    def update(self, heartbeat: _Heartbeat) -> None:
+        if heartbeat.beat != self.heartbeat.beat:
+            self._last_beat = time.monotonic()
+        if heartbeat.counts != self.heartbeat.counts:
+            self._last_progress = time.monotonic()
+        self.heartbeat = heartbeat
+
+    def seconds_silent(self) -> float:
+        return time.monotonic() - self._last_beat
+
+    def warn_of_silence(self) -> None:
+        self._warn_once("has been silent", since=self._last_beat)
+
+    def warn_of_delay(self) -> None:
+        self._warn_once("has kept the others waiting", since=self._last_progress)
+
+    def _warn_once(self, symptom: str, since: float) -> None:
+        """Prints a warning if the symptom has outlasted the patience, but only one for each stall."""
+        seconds = time.monotonic() - since
+        if seconds <= self._patience or (symptom, since) in self._reported:
+            return
+        self._reported.add((symptom, since))
+        self._patience *= 2  # Uneven work may delay the same rank in every step.
+        print(
+            f"\nWarning: rank {self._rank} on {self.heartbeat.host} {symptom} for {seconds:.0f} s, and may "
+            f"have stalled. It was last in {self.heartbeat.place}. If it stays so, end the run and add --resume.",
+            file=sys.stderr,
+            flush=True,
+        )
 
 
 class StallWatch:
-    """A context. It only warns, as the rank may be slow and not stuck."""
+    """Watches the ranks for as long as this context lasts. It only warns, since a rank may be slow and not stuck."""
 
     def __init__(self, folder: Path, world: Group) -> None:
-        self._folder, self._world, self._watched = folder, world, threading.get_ident()
-        self._done, self._thread = threading.Event(), threading.Thread(target=self._run, daemon=True)
-        self._reports: dict[int, dict[str, Any]] = {}
-        self._changed: dict[tuple[int, str], float] = {}  # when each rank's beat and counts last did
-        self._patience = dict.fromkeys(range(world.size), PATIENCE)
-        self._named: set[tuple[int, float]] = set()
+        self._folder = folder
+        self._world = world
+        self._training_thread_id = threading.get_ident()
+        self._done = threading.Event()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._watched: dict[int, _WatchedRank] = {}
 
     def __enter__(self) -> None:
         if self._world.size > 1:
             self._thread.start()
 
-    def __exit__(self, *details: Any) -> None:
+    def __exit__(self, *error_details: Any) -> None:
         self._done.set()
         if self._world.size > 1:
             self._thread.join()
@@ -45,54 +98,72 @@ class StallWatch:
             shutil.rmtree(self._folder, ignore_errors=True)
 
     def _run(self) -> None:
-        rank = self._world.rank
+        # Rank 0 prints the warnings. If it falls silent, the last rank does, which is on another node if there is one.
+        is_reader = self._world.rank in (0, self._world.size - 1)
         while True:
-            place = traceback.extract_stack(sys._current_frames()[self._watched], limit=1)[0]
-            report = {"beat": time.time(), "counts": collectives_started(), "host": socket.gethostname()}
-            report["place"] = f"{place.name} ({place.filename}:{place.lineno})"
-            with suppress(OSError):
-                self._folder.mkdir(exist_ok=True)
-                (self._folder / str(rank)).write_text(json.dumps(report))
-            # The last rank, which is on another node if there is one, speaks for a silent first one.
-            if rank in (0, self._world.size - 1):
-                self._read()
-                if rank == 0 or self._age(0, "beat") > PATIENCE * 2 / 3:
+            self._write_heartbeat()
+            if is_reader:
+                self._read_heartbeats()
+                if self._world.rank == 0 or self._rank_0_is_silent():
                     self._warn()
-            if self._done.wait(PATIENCE / _BEATS):
+            if self._done.wait(PATIENCE / _BEATS_PER_PATIENCE):
                 return
 
-    def _read(self) -> None:
-        for rank in range(self._world.size):
-            with suppress(OSError, ValueError):  # It is not there yet, or half written.
-                report = json.loads((self._folder / str(rank)).read_text())
-                for key in ("beat", "counts"):
-                    if report[key] != self._reports.get(rank, {}).get(key):
-                        self._changed[rank, key] = time.monotonic()
-                self._reports[rank] = report
+    def _write_heartbeat(self) -> None:
+        frame = traceback.extract_stack(sys._current_frames()[self._training_thread_id], limit=1)[0]
+        heartbeat = _Heartbeat(
+            beat=time.time(),
+            counts=collectives_started(),
+            host=socket.gethostname(),
+            place=f"{frame.name} ({frame.filename}:{frame.lineno})",
+        )
+        with suppress(OSError):
+            self._folder.mkdir(exist_ok=True)
+            (self._folder / str(self._world.rank)).write_text(json.dumps(heartbeat._asdict()))
 
-    def _age(self, rank: int, key: str) -> float:
-        return time.monotonic() - self._changed.get((rank, key), time.monotonic())
+    def _read_heartbeats(self) -> None:
+        for rank in range(self._world.size):
+            try:
+                heartbeat = _Heartbeat(**json.loads((self._folder / str(rank)).read_text()))
+            except (OSError, ValueError):  # The file is not there yet, or is half written.
+                continue
+            if rank in self._watched:
+                self._watched[rank].update(heartbeat)
+            else:
+                self._watched[rank] = _WatchedRank(rank, heartbeat)
+
+    def _rank_0_is_silent(self) -> bool:
+        return 0 in self._watched and self._watched[0].seconds_silent() > PATIENCE * 2 / 3
 
     def _warn(self) -> None:
-        # The counts of a silent rank are out of date.
-        heard = {rank: each["counts"] for rank, each in self._reports.items() if self._age(rank, "beat") < PATIENCE / 3}
-        seen: dict[str, list[int]] = {}
-        for counts in heard.values():
-            for group, count in counts.items():
-                seen.setdefault(group, []).append(count)
-        edges = {group: (min(counts), max(counts)) for group, counts in seen.items()}
-        behind = [rank for rank, counts in heard.items() if any(counts[key] < edges[key][1] for key in counts)]
-        # A rank that is ahead in another group is itself waiting, and so may all be if one is silent.
-        late = [rank for rank in behind if all(count == edges[key][0] for key, count in heard[rank].items())] or behind
-        for rank in sorted(self._reports.keys() - heard.keys()) or late:
-            key, report = "counts" if rank in heard else "beat", self._reports[rank]
-            if self._age(rank, key) > self._patience[rank] and (rank, self._changed[rank, key]) not in self._named:
-                self._named.add((rank, self._changed[rank, key]))
-                self._patience[rank] *= 2  # Uneven work may delay it in every step.
-                state = "has kept the others waiting" if rank in heard else "has been silent"
-                print(
-                    f"\nWarning: rank {rank} on {report['host']} {state} for {self._age(rank, key):.0f} s, and may "
-                    f"have stalled. It was last in {report['place']}. If it stays so, end the run and add --resume.",
-                    file=sys.stderr,
-                    flush=True,
-                )
+        silent_ranks = [rank for rank, watched in self._watched.items() if watched.seconds_silent() >= PATIENCE / 3]
+        if silent_ranks:
+            # The counts of a silent rank are out of date, and all the other ranks may be waiting for it.
+            for rank in sorted(silent_ranks):
+                self._watched[rank].warn_of_silence()
+        else:
+            for rank in _lagging_ranks({rank: watched.heartbeat.counts for rank, watched in self._watched.items()}):
+                self._watched[rank].warn_of_delay()
+
+
+def _lagging_ranks(counts_by_rank: Mapping[int, Mapping[str, int]]) -> list[int]:
+    """Returns the ranks that others wait for, given how many collectives each rank has started in each of its groups.
+
+    A rank that is behind in one group and ahead in another is itself waiting. It is returned only if all that are
+    behind are so.
+    """
+    counts_by_group = defaultdict(list)
+    for counts in counts_by_rank.values():
+        for group, count in counts.items():
+            counts_by_group[group].append(count)
+    lowest = {group: min(counts) for group, counts in counts_by_group.items()}
+    highest = {group: max(counts) for group, counts in counts_by_group.items()}
+
+    behind = []
+    behind_and_nowhere_ahead = []
+    for rank, counts in counts_by_rank.items():
+        if any(count < highest[group] for group, count in counts.items()):
+            behind.append(rank)
+            if all(count == lowest[group] for group, count in counts.items()):
+                behind_and_nowhere_ahead.append(rank)
+    return behind_and_nowhere_ahead or behind

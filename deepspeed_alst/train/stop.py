@@ -1,4 +1,4 @@
-"""Noticing a request to stop."""
+"""Notices a request to stop, so that the run can finish its step and save a checkpoint first."""
 
 import signal
 from collections.abc import Callable, Iterator
@@ -7,34 +7,41 @@ from pathlib import Path
 
 import psutil
 
-_SIGNALS = signal.SIGINT, signal.SIGTERM
-
 
 @contextmanager
 def stop_requests() -> Iterator[Callable[[], int]]:
-    """Yields a function that gives the signal that this rank has had, SIGINT before SIGTERM, or else 0.
+    """Catches SIGINT and SIGTERM inside the block, and yields a function that returns the signal so far, or else 0.
 
-    The end of the `deepspeed` command above the rank counts as SIGTERM. On one node that command dies of the signal
-    without passing it on, and would leave the ranks running.
+    SIGINT wins if the rank has had both. The end of the `deepspeed` command above the rank counts as SIGTERM, because
+    on one node that command dies of the signal without passing it on, and would leave the ranks running.
     """
-    signals: list[int] = []
-    command = _deepspeed_command()
+    received: set[int] = set()
+    launcher = _find_deepspeed_command()
 
-    def request() -> int:
-        orphaned = command is not None and command not in psutil.Process().parents()
-        return min(signals, default=signal.SIGTERM * orphaned)
+    def note_signal(number: int, frame: object) -> None:
+        received.add(number)
 
-    earlier = {each: signal.signal(each, lambda number, _: signals.append(number)) for each in _SIGNALS}
+    def stop_request() -> int:
+        if signal.SIGINT in received:
+            return signal.SIGINT
+        launcher_has_ended = launcher is not None and launcher not in psutil.Process().parents()
+        if signal.SIGTERM in received or launcher_has_ended:
+            return signal.SIGTERM
+        return 0
+
+    old_handlers = {number: signal.signal(number, note_signal) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
-        yield request
+        yield stop_request
     finally:
-        for each, handler in earlier.items():
-            signal.signal(each, handler)
+        for number, handler in old_handlers.items():
+            signal.signal(number, handler)
 
 
-def _deepspeed_command() -> psutil.Process | None:
+def _find_deepspeed_command() -> psutil.Process | None:
+    """Returns this rank's parent or grandparent process if that is the `deepspeed` command."""
     with suppress(psutil.Error):
         for ancestor in psutil.Process().parents()[:2]:
+            # The command line may start with the Python interpreter.
             if any(Path(word).name in ("deepspeed", "ds") for word in ancestor.cmdline()[:2]):
                 return ancestor
     return None

@@ -1,7 +1,8 @@
-"""Undoing what transformers does to a checkpoint's tensors when it loads them: renaming, fusing and splitting.
+"""Holds the private names of transformers that concern loading and saving a model.
 
-Its own `save_pretrained` reverses the renamings by pattern, which also renames tensors that were never renamed. So
-names are followed forward here, from the checkpoint, and only the changes of layout are reversed.
+When transformers loads a checkpoint, it renames, fuses and splits tensors. Its own `save_pretrained` reverses the
+renamings by pattern, which also renames tensors that were never renamed. So `CheckpointLayout` follows each name
+forward from the checkpoint, and reverses only the changes of layout.
 """
 
 import copy
@@ -24,84 +25,126 @@ from transformers.integrations import deepspeed as zero_3_loading
 
 from deepspeed_alst.upstream.patching import patch_attribute
 
+# This key of a generation config says that its values were derived from the model's config, and set by nobody.
+DERIVED_GENERATION_CONFIG = "_from_model_config"
+
 
 class CheckpointLayout:
-    """Relates a model's state dict to the checkpoint that it was loaded from, whose tensors have these `shapes`."""
+    """Relates a model's state dict to the checkpoint that it was loaded from, whose tensors have these `shapes`.
+
+    `lacks_weights` says whether the model has weights that the checkpoint does not hold.
+    """
 
     def __init__(self, model: PreTrainedModel, shapes: Mapping[str, torch.Size]) -> None:
+        self._shapes = shapes
         with torch.device("meta"):  # Some conversions read a weight's shape, which ZeRO-3 hides.
-            self._model = type(model)(copy.deepcopy(model.config))
-        self._shapes, state, prefix = shapes, self._model.state_dict(keep_vars=True), model.base_model_prefix
-        transforms = get_model_conversion_mapping(self._model)
-        renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-        converters = [each for each in transforms if isinstance(each, WeightConverter)]
+            self._skeleton = type(model)(copy.deepcopy(model.config))
+        # For each tensor that keeps its layout, this maps the checkpoint's name to the model's.
+        self._renamed: dict[str, str] = {}
+        # For each tensor that is fused, split or transposed, this maps its name after renaming to the checkpoint's.
+        self._converted: dict[str, str] = {}
 
-        self._renamed: dict[str, str] = {}  # the model's name for each tensor that keeps its layout
-        self._converted: dict[str, str] = {}  # the checkpoint's name for each other one, by its name after renaming
-        patterns = set()
-        for name in sorted(shapes, key=dot_natural_key):
-            target, pattern = rename_source_key(name, renamings, converters, prefix, state)
-            if target not in state and name in state:
-                target, pattern = rename_source_key(name, [], [], prefix, state)
-            if target in state and pattern is None:
-                self._renamed[name] = target
-            elif target in state:
-                patterns.add(pattern)
-                self._converted[rename_source_key(name, renamings, [])[0].removeprefix(f"{prefix}.")] = name
-        self._model._weight_conversions = [each for each in converters if patterns & {*each.source_patterns}]
-        with torch.no_grad():  # A layout that cannot be restored must fail now, and not after training.
-            self.lacks_weights = bool(self.restore(state)[1])
+        state = self._skeleton.state_dict(keep_vars=True)
+        self._follow_names(state)
+        with torch.no_grad():  # A layout that cannot be restored must fail before training, and not after it.
+            _, lacking = self.restore(state)
+        self.lacks_weights = bool(lacking)
 
     def restore(self, state: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """Returns the state dict under the checkpoint's names and layouts, and the weights which that lacks."""
-        restored = {name: state[target] for name, target in self._renamed.items()}
-        taken, lacking = set(self._renamed.values()), {}
-        rest = {name: tensor for name, tensor in state.items() if name not in taken}
-        for name, tensor in revert_weight_conversion(self._model, rest).items():
-            original = self._converted.get(name.removeprefix(f"{self._model.base_model_prefix}."))
-            if original is None:
-                lacking[name] = tensor
-            elif tensor.shape != self._shapes[original] and tensor.dim() > 1:
-                restored[original] = tensor.mT  # A transposition that depends on the shape is not reversed.
+        """Returns the tensors of `state` under the checkpoint's names and layouts, and the weights which that lacks."""
+        restored = {name: state[model_name] for name, model_name in self._renamed.items()}
+        only_renamed = set(self._renamed.values())
+        to_convert = {name: tensor for name, tensor in state.items() if name not in only_renamed}
+        unmatched = {}
+        for name, tensor in revert_weight_conversion(self._skeleton, to_convert).items():
+            saved_name = self._converted.get(self._without_prefix(name))
+            if saved_name is None:
+                unmatched[name] = tensor
+            elif tensor.shape != self._shapes[saved_name] and tensor.dim() > 1:
+                restored[saved_name] = tensor.mT  # transformers does not reverse a transposition that depends on shape.
             else:
-                restored[original] = tensor
+                restored[saved_name] = tensor
+        self._check_complete(restored)
+        return restored, self._weights_to_add(unmatched, restored)
+
+    def _follow_names(self, state: Mapping[str, Tensor]) -> None:
+        """Finds what loading does to each of the checkpoint's tensors. One that the model does not load is left out."""
+        prefix = self._skeleton.base_model_prefix
+        transforms = get_model_conversion_mapping(self._skeleton)
+        renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+        converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+        used_patterns = set()
+        for name in sorted(self._shapes, key=dot_natural_key):
+            model_name, pattern = rename_source_key(name, renamings, converters, prefix, state)
+            if model_name not in state and name in state:  # The checkpoint already has the model's own name.
+                model_name, pattern = rename_source_key(name, [], [], prefix, state)
+            if model_name not in state:
+                continue
+            if pattern is None:
+                self._renamed[name] = model_name
+            else:
+                used_patterns.add(pattern)
+                renamed, _ = rename_source_key(name, renamings, [])
+                self._converted[self._without_prefix(renamed)] = name
+        # `revert_weight_conversion` reverses the conversions in this list, and no others.
+        self._skeleton._weight_conversions = [
+            converter for converter in converters if used_patterns.intersection(converter.source_patterns)
+        ]
+
+    def _without_prefix(self, name: str) -> str:
+        return name.removeprefix(f"{self._skeleton.base_model_prefix}.")
+
+    def _check_complete(self, restored: Mapping[str, Tensor]) -> None:
+        """Raises unless every tensor that was loaded from the checkpoint has its name and its shape back."""
         for name in (*self._renamed, *self._converted.values()):
             if name not in restored or restored[name].shape != self._shapes[name]:
                 raise ValueError(
                     f"transformers cannot give the tensor {name} of --model its layout back. Load the model, save it "
                     "with save_pretrained(folder, save_original_format=False), and train that folder."
                 )
-        stored, buffers = (
-            {id(tensor) for tensor in restored.values()},
-            dict(self._model.named_buffers(remove_duplicate=False)),
-        )
-        for name, tensor in list(lacking.items()):
-            if id(tensor) in stored or name in buffers:  # A tied weight is stored once.
-                del lacking[name]
-            stored.add(id(tensor))
-        return restored, lacking
+
+    def _weights_to_add(self, unmatched: Mapping[str, Tensor], restored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Returns the `unmatched` tensors that need saving. A buffer does not, and a tied weight is saved once."""
+        buffers = dict(self._skeleton.named_buffers(remove_duplicate=False))
+        seen = {id(tensor) for tensor in restored.values()}
+        weights = {}
+        for name, tensor in unmatched.items():
+            if id(tensor) not in seen and name not in buffers:
+                weights[name] = tensor
+            seen.add(id(tensor))
+        return weights
 
 
 @contextmanager
-def loading_partitioned(whole: PreTrainedModel) -> Iterator[None]:
-    """Inside the block, loading under ZeRO-3 reads no shape of a partitioned weight. `whole` is a copy on `meta`."""
+def loading_partitioned(skeleton: PreTrainedModel) -> Iterator[None]:
+    """Keeps `from_pretrained` from reading the shape of a weight that ZeRO-3 has partitioned, inside the block.
+
+    `skeleton` is the same model on the `meta` device, where every weight has its whole shape.
+    """
     convert = zero_3_loading._apply_weight_conversions_to_state_dict
     load = modeling_utils._load_state_dict_into_zero3_model
 
-    def convert_like_whole(model: PreTrainedModel, *args: Any) -> Any:
-        return convert(whole, *args)
+    def convert_by_skeleton(model: PreTrainedModel, *args: Any) -> Any:
+        return convert(skeleton, *args)
 
     def load_and_mark(model: PreTrainedModel, *args: Any) -> Any:
-        """Some families' `_init_weights` read a weight's shape before they find that it needs no values."""
         result = load(model, *args)
-        for module in model.modules():
-            is_loaded = [getattr(weight, "_is_hf_initialized", False) for weight in module.parameters()]
-            if is_loaded and all(is_loaded) and not list(module.buffers()):
-                module._is_hf_initialized = True
+        _mark_loaded_modules(model)
         return result
 
     with (
-        patch_attribute(zero_3_loading, "_apply_weight_conversions_to_state_dict", convert_like_whole),
+        patch_attribute(zero_3_loading, "_apply_weight_conversions_to_state_dict", convert_by_skeleton),
         patch_attribute(modeling_utils, "_load_state_dict_into_zero3_model", load_and_mark),
     ):
         yield
+
+
+def _mark_loaded_modules(model: PreTrainedModel) -> None:
+    """Makes `_init_weights` skip each module whose weights have all been loaded.
+
+    In some families it would read a weight's shape before it finds that the weight needs no values.
+    """
+    for module in model.modules():
+        is_loaded = [getattr(weight, "_is_hf_initialized", False) for weight in module.parameters()]
+        if is_loaded and all(is_loaded) and not list(module.buffers()):
+            module._is_hf_initialized = True

@@ -1,18 +1,20 @@
-"""Changing a model's config from the command line."""
+"""Tests how `--config-overrides` and `--extend-context` change a model's config."""
 
 import pytest
 from transformers import AutoConfig
 
-from deepspeed_alst.models.loading.model import load_model_config, positions_of, with_context
-from deepspeed_alst.models.loading.rotary import ORIGINAL, blocks_of
+from deepspeed_alst.models.loading.model import load_model_config, positions_of
+from deepspeed_alst.models.loading.overrides import with_context, with_overrides
+from deepspeed_alst.models.loading.rotary import blocks_of
 from tests.harness import tiny
 
+ORIGINAL = "original_max_position_embeddings"
 YARN = {"rope_type": "yarn", "factor": 4.0}
 
 
 def overridden(folder, config, overrides):
     config.save_pretrained(folder)
-    return load_model_config(str(folder), False, overrides)
+    return with_overrides(load_model_config(str(folder), trust_remote_code=False), overrides)
 
 
 @pytest.mark.parametrize("given", [{"rope_parameters": YARN}, {"rope_scaling": {"type": "yarn", "factor": 4.0}}])
@@ -84,6 +86,14 @@ def test_overrides_that_contradict_each_other_are_refused(tmp_path, before, give
         overridden(tmp_path, with_positions(16, **before), given)
 
 
+def test_overrides_leave_the_source_s_config_as_it_was():
+    source = with_positions(16)
+    before = source.to_dict()
+    with_context(with_overrides(source, {"rope_parameters": YARN}), 128, "auto", False)
+    with_context(source, 128, "auto", False)
+    assert source.to_dict() == before
+
+
 def test_overrides_reach_a_nested_text_config(tmp_path):
     whole = AutoConfig.for_model("qwen2_5_vl")
     for given in ({"rope_parameters": YARN}, {"text_config": {"rope_parameters": YARN}}):
@@ -112,7 +122,8 @@ def test_published_configs_are_extended(family):
     before = AutoConfig.for_model(family)
     after = with_context(before, 4 * positions_of(before), "auto", False)
     assert positions_of(after) == after.get_text_config().max_position_embeddings == 4 * positions_of(before)
-    old, new = (blocks_of(each.get_text_config().to_dict()) for each in (before, after))
+    old = blocks_of(before.get_text_config().to_dict())
+    new = blocks_of(after.get_text_config().to_dict())
     for layer_type, block in new.items():
         assert (block == old[layer_type]) == (layer_type == "sliding_attention")
         assert block.keys() >= old[layer_type].keys()

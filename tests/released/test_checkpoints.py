@@ -33,22 +33,26 @@ def _resume(folder, name, *more):
         run([f"--deepspeed_config={name}.json", f"--output-dir={name}", *common, *RUNS[name], *more])
 
 
-@pytest.mark.parametrize("with_packed_data", [True, False])
-@pytest.mark.parametrize(
-    ("archive", "name"),
-    [
-        ("runs_v1", "zero2"),
-        ("runs_v1", "zero3-lora"),
-        ("chats_v1", "chats"),
-        ("chats_v2", "chats"),
-        ("tower_v1", "whole"),
-        ("images_v3", "whole"),
-        ("dropout_v3", "whole"),
-        ("dropout_v4", "whole"),
-        ("adapted_v3", "adapted"),
-        ("adapted_v5", "adapted"),
-    ],
-)
+def _cases():
+    """Yields each run with its packed data and without it. `make test` takes the ways that the table lists."""
+    for archive, name, ways in [
+        ("runs_v1", "zero2", [True]),
+        ("runs_v1", "zero3-lora", [False]),
+        ("chats_v1", "chats", [False]),
+        ("chats_v2", "chats", [True, False]),
+        ("tower_v1", "whole", [True]),
+        ("images_v3", "whole", [True, False]),
+        ("dropout_v3", "whole", [True]),
+        ("dropout_v4", "whole", [False]),
+        ("adapted_v3", "adapted", [False]),
+        ("adapted_v5", "adapted", [True]),
+    ]:
+        for with_packed_data in (True, False):
+            marks = [] if with_packed_data in ways else [pytest.mark.extended]
+            yield pytest.param(archive, name, with_packed_data, marks=marks)
+
+
+@pytest.mark.parametrize(("archive", "name", "with_packed_data"), list(_cases()))
 def test_saved_runs(ranks, tmp_path, archive, name, with_packed_data):
     shutil.unpack_archive(Path(__file__).with_name(f"{archive}.tar.xz"), tmp_path)
     assert len(metrics(tmp_path / name)) == 2

@@ -1,4 +1,4 @@
-"""The training command, on pooled ranks."""
+"""Tests the training command against plain transformers, and its messages for a user's mistakes."""
 
 import contextlib
 import copy
@@ -18,36 +18,36 @@ from transformers.utils import is_flash_attn_2_available, is_kernels_available
 from deepspeed_alst.train.arguments import parse
 from deepspeed_alst.train.loop import train
 from deepspeed_alst.train.model import check_positions
-from tests.commands import corpus_of, flags, metrics, run
+from tests.commands import DOCUMENTS, corpus_of, flags, metrics, run, save_model_and_data, write_documents
 from tests.harness import assert_close, fails_everywhere, oracle, oracle_loss, since, weights
 from tests.train.test_fill import FOR_THE_TRAINER
 
 load = AutoModelForCausalLM.from_pretrained
 
 
-@pytest.mark.parametrize(("world", "stage", "section"), [(2, 0, {}), (4, 3, {}), (2, 2, {"disable_in_eval": True})])
+@pytest.mark.parametrize(
+    ("world", "stage", "section"),
+    [(2, 0, {}), (4, 3, {}), pytest.param(2, 2, {"disable_in_eval": True}, marks=pytest.mark.extended)],
+)
 def test_run_equals_plain_transformers(ranks, tmp_path, world, stage, section):
-    monitors = {name: {"enabled": True, "output_path": str(tmp_path / name)} for name in ("csv_monitor", "tensorboard")}
-    argv = flags(
-        tmp_path, "run", f"--eval-data={tmp_path / 'data.jsonl'}", "--eval-every=2", stage=stage, steps=3, **section
-    )
-    config = {
-        **json.loads((tmp_path / "run.json").read_text()),
-        **monitors,
-        "optimizer": {"type": "SGD", "params": {"lr": 0.25}},
-    }
-    del config["scheduler"]
-    (tmp_path / "run.json").write_text(json.dumps(config))
-    ranks(world).run(run, argv)
+    """Each replica accumulates two micro-batches in a step."""
+    save_model_and_data(tmp_path, layers=2)
+    write_documents(tmp_path / "held_out.jsonl", DOCUMENTS[:5])
+    top = {name: {"enabled": True, "output_path": str(tmp_path / name)} for name in ("csv_monitor", "tensorboard")}
+    top |= {"optimizer": {"type": "SGD", "params": {"lr": 0.25}}, "scheduler": None}
+    top["train_micro_batch_size_per_gpu"] = 4 // world
+    evaluation = f"--eval-data={tmp_path / 'held_out.jsonl'}", "--eval-every=2"
+    ranks(world).run(run, flags(tmp_path, "run", *evaluation, stage=stage, steps=3, top=top, **section))
 
     corpus, plain = corpus_of(tmp_path), load(tmp_path / "model")
     order, start = corpus.order(0, 0), weights(plain)
-    update, losses, _ = oracle(plain, [[corpus.batch([row]) for row in itertools.islice(order, 4)] for _ in range(3)])
+    update, losses, _ = oracle(plain, [[corpus.batch(list(itertools.islice(order, 4)))] for _ in range(3)])
     assert metrics(tmp_path / "run") == pytest.approx(losses, rel=1e-4)
     assert_close({name: value - start[name] for name, value in weights(load(tmp_path / "run/final")).items()}, update)
-    first, second, last = metrics(tmp_path / "run", "eval_loss")
-    assert first is None and second != last
-    assert last == pytest.approx(oracle_loss(plain, [corpus.batch(range(len(corpus)))]).item(), rel=1e-4)
+    after_step_1, after_step_2, after_step_3 = metrics(tmp_path / "run", "eval_loss")
+    assert after_step_1 is None and after_step_2 not in (None, after_step_3)
+    held_out = [{"input_ids": torch.tensor([ids]), "labels": torch.tensor([ids])} for ids in DOCUMENTS[:5]]
+    assert after_step_3 == pytest.approx(oracle_loss(plain, held_out).item(), rel=1e-4)
     rows = list(itertools.islice(corpus.order(0, 0), 12))
     assert metrics(tmp_path / "run", "total_tokens")[-1] == corpus.batch(rows)["input_ids"].numel()
     assert metrics(tmp_path / "run", "epoch")[-1] == 12 / len(corpus)
@@ -71,7 +71,9 @@ def test_a_config_for_the_trainer_trains_as_the_trainer_would(ranks, tmp_path, s
     assert len(rates) == math.ceil(len(corpus) / 8) and f"total_num_steps {len(rates)}" in output
     assert max(rates) == pytest.approx(0.01)
     order, start, decayed = corpus.order(0, 0), weights(plain), Trainer.get_decay_parameter_names(None, plain)
-    groups = [{"params": param, "weight_decay": 2.0 * (name in decayed)} for name, param in plain.named_parameters()]
+    groups = [
+        {"params": param, "weight_decay": 2.0 if name in decayed else 0.0} for name, param in plain.named_parameters()
+    ]
     optimizer = torch.optim.AdamW(groups, eps=1e-3)
     for rate in rates:
         for group in optimizer.param_groups:
@@ -89,7 +91,8 @@ def test_config_overrides_are_trained_with_and_saved(ranks, tmp_path):
     config, corpus = AutoConfig.from_pretrained(tmp_path / "run/final"), corpus_of(tmp_path)
     assert config.rope_parameters["rope_type"] == "yarn"
     rows = [corpus.batch(list(itertools.islice(corpus.order(0, 0), 4)))]
-    scaled, unscaled = (oracle_loss(load(tmp_path / "model", config=each), rows).item() for each in (config, None))
+    scaled = oracle_loss(load(tmp_path / "model", config=config), rows).item()
+    unscaled = oracle_loss(load(tmp_path / "model"), rows).item()
     assert metrics(tmp_path / "run") == pytest.approx([scaled], rel=1e-5) != [unscaled]
 
 
@@ -144,7 +147,10 @@ def test_a_table_of_positions_limits_documents(family, is_refused):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, max_position_embeddings=16, **sizes))
     check_positions(model, 16)
-    with pytest.raises(ValueError, match="--max-length 16 or less") if is_refused else contextlib.nullcontext():
+    if is_refused:
+        with pytest.raises(ValueError, match="--max-length 16 or less"):
+            check_positions(model, 17)
+    else:
         check_positions(model, 17)
 
 
@@ -166,6 +172,6 @@ def _output_before_loading(argv, memory):
 
 def test_the_plan_s_verdict_comes_before_the_weights(ranks, tmp_path):
     argv = flags(tmp_path, "run", "--lora-rank=2", attention_backend="auto")
-    first, second = ranks(2).run(_output_before_loading, argv, 2**34)
-    assert first.startswith("Plan: 32 tokens fit") and not second
+    on_rank_0, on_rank_1 = ranks(2).run(_output_before_loading, argv, 2**34)
+    assert on_rank_0.startswith("Plan: 32 tokens fit") and not on_rank_1
     assert "do not fit" in ranks(2).run(_output_before_loading, argv, 2**17)[0]

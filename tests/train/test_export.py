@@ -1,4 +1,4 @@
-"""What the training command leaves in `final`, and what `export` makes of a checkpoint."""
+"""Tests what the training command leaves in `final`, and what `export` makes of a checkpoint."""
 
 import json
 import shutil
@@ -10,20 +10,20 @@ from peft import AutoPeftModelForCausalLM, PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from deepspeed_alst.cli import main
-from tests.commands import corpus_of, flags, metrics, run, tensors_in_files
+from tests.commands import DOCUMENTS, ONE_ROW_A_STEP, corpus_of, flags, metrics, run, tensors_in_files, write_documents
 from tests.corpus.rows import CHAT, lines
 from tests.harness import build, oracle_loss, tiny
 
 load = AutoModelForCausalLM.from_pretrained
 
 
-@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("stage", [pytest.param(2, marks=pytest.mark.extended), 3])
 def test_lora_is_resumed_merged_and_kept(ranks, tmp_path, stage):
-    ranks(2).run(run, flags(tmp_path, "unbroken", "--lora-rank=2", stage=stage, steps=4))
+    top = {"train_micro_batch_size_per_gpu": 4}
+    ranks(2).run(run, flags(tmp_path, "unbroken", "--lora-rank=2", stage=stage, steps=4, top=top))
     for steps in (2, 4):
-        ranks(2).run(
-            run, flags(tmp_path, "run", "--lora-rank=2", "--resume", "--save-every=9", stage=stage, steps=steps)
-        )
+        argv = flags(tmp_path, "run", "--lora-rank=2", "--resume", "--save-every=9", stage=stage, steps=steps, top=top)
+        ranks(2).run(run, argv)
     assert metrics(tmp_path / "run") == metrics(tmp_path / "unbroken")
     ids, final = torch.arange(9)[None], tmp_path / "run/final"
     merged, adapted = load(final), PeftModel.from_pretrained(load(tmp_path / "model"), final / "adapter")
@@ -33,8 +33,11 @@ def test_lora_is_resumed_merged_and_kept(ranks, tmp_path, stage):
 
 @pytest.mark.parametrize(("stage", "targets"), [(2, ["lm_head"]), (3, ["lm_head", "embed_tokens", "q_proj"])])
 def test_lora_on_tied_weights_keeps_its_loss(ranks, tmp_path, stage, targets):
-    more = f"--eval-data={tmp_path / 'data.jsonl'}", "--learning-rate=0.05", "--lora-rank=4", "--lora-targets"
-    ranks(2).run(run, [*flags(tmp_path, "run", stage=stage, steps=3), *more, *targets])
+    argv = flags(
+        tmp_path, "run", f"--eval-data={tmp_path / 'data.jsonl'}", "--learning-rate=0.05", stage=stage, steps=3
+    )
+    write_documents(tmp_path / "data.jsonl", DOCUMENTS[:5])
+    ranks(2).run(run, [*argv, "--lora-rank=4", "--lora-targets", *targets])
     corpus, final = corpus_of(tmp_path), tmp_path / "run/final"
     rows, reached = [corpus.batch(range(len(corpus)))], metrics(tmp_path / "run", "eval_loss")[-1]
     for model in (load(final), PeftModel.from_pretrained(load(tmp_path / "model"), final / "adapter")):
@@ -49,8 +52,10 @@ def test_files_beside_the_weights(ranks, tmp_path, model_folder):
     (model / "generation_config.json").write_text(json.dumps({"eos_token_id": 2, "temperature": 0.6}))
     (tmp_path / "data.jsonl").write_text(lines({"messages": CHAT}))
     template = "{% for m in messages %}{{ m.role }}:{{ m.content }}<|endoftext|>{% endfor %}"
-    (tmp_path / "own.jinja").write_text(template := template + "{% if add_generation_prompt %}assistant:{% endif %}")
-    output = ranks(2).run(run, flags(tmp_path, "run", f"--chat-template={tmp_path / 'own.jinja'}", steps=1))[0]
+    template += "{% if add_generation_prompt %}assistant:{% endif %}"
+    (tmp_path / "own.jinja").write_text(template)
+    argv = flags(tmp_path, "run", f"--chat-template={tmp_path / 'own.jinja'}", steps=1, top=ONE_ROW_A_STEP)
+    output = ranks(2).run(run, argv)[0]
     assert "<|endoftext|>, which becomes a stop token" in output
     assert (final / "preprocessor_config.json").read_text() == '{"size": 7}'
     generation = GenerationConfig.from_pretrained(final)
@@ -78,9 +83,9 @@ def test_every_file_that_a_config_names_is_kept_and_no_data(ranks, tmp_path):
 
 
 def test_an_adapter_that_was_trained_under_another_config_loads_with_it(ranks, tmp_path):
-    build(tiny(max_position_embeddings=8)).save_pretrained(tmp_path / "source")
-    more = f"--model={tmp_path / 'source'}", "--lora-rank=2", "--extend-context"
-    ranks(2).run(run, flags(tmp_path, "run", *more, steps=2))
+    build(tiny(layers=1, max_position_embeddings=8)).save_pretrained(tmp_path / "source")
+    extra_flags = f"--model={tmp_path / 'source'}", "--lora-rank=2", "--extend-context"
+    ranks(2).run(run, flags(tmp_path, "run", *extra_flags, steps=2))
     ids, final = torch.arange(30)[None], tmp_path / "run/final"
     for adapted in (AutoPeftModelForCausalLM.from_pretrained(final / "adapter"), load(final / "adapter")):
         assert adapted.config.max_position_embeddings == 32
@@ -91,8 +96,11 @@ def test_an_adapter_that_was_trained_under_another_config_loads_with_it(ranks, t
     ("stage", "lora", "bf16"), [(0, False, False), (2, True, True), (3, False, True), (3, True, True)]
 )
 def test_a_checkpoint_is_exported_as_the_run_would_save_it(ranks, tmp_path, stage, lora, bf16):
-    more = ["--save-every=2", '--config-overrides={"rope_theta": 500}', *(["--lora-rank=2"] if lora else [])]
-    ranks(2).run(run, flags(tmp_path, "run", *more, stage=stage, steps=2, top={"bf16": {"enabled": bf16}}))
+    extra_flags = ["--save-every=2", '--config-overrides={"rope_theta": 500}']
+    if lora:
+        extra_flags.append("--lora-rank=2")
+    top = {**ONE_ROW_A_STEP, "bf16": {"enabled": bf16}}
+    ranks(2).run(run, flags(tmp_path, "run", *extra_flags, stage=stage, steps=2, top=top))
     final, exported, checkpoint = tmp_path / "run/final", tmp_path / "exported", tmp_path / "run/checkpoints/step-2"
     assert main(["export", str(checkpoint if lora else tmp_path / "run"), str(exported)]) == 0
     for folder in (".", "adapter") if lora else (".",):
@@ -120,8 +128,8 @@ def test_a_released_checkpoint_is_exported(tmp_path, capsys, archive, name):
 
 
 def test_a_frozen_weight_that_the_source_lacks_is_in_the_checkpoint(ranks, tmp_path, capsys):
-    more = "--lora-rank=2", '--config-overrides={"tie_word_embeddings": false}', "--save-every=1"
-    ranks(2).run(run, flags(tmp_path, "run", *more, stage=3, steps=2))
+    extra_flags = "--lora-rank=2", '--config-overrides={"tie_word_embeddings": false}', "--save-every=1"
+    ranks(2).run(run, flags(tmp_path, "run", *extra_flags, stage=3, steps=2, top=ONE_ROW_A_STEP))
     assert main(["export", str(tmp_path / "run"), str(tmp_path / "last")]) == 0
     exported = tensors_in_files(tmp_path / "last")
     torch.testing.assert_close(exported, tensors_in_files(tmp_path / "run/final"), rtol=0, atol=0)

@@ -1,4 +1,4 @@
-"""Completing a config from the flags, and from "auto"."""
+"""Tests how a DeepSpeed config is completed from the flags, and how its "auto" values are filled in."""
 
 import copy
 import types

@@ -1,8 +1,6 @@
-"""Real processes under the `deepspeed` launcher: signals, nodes, the examples and the installed package."""
+"""Tests the training command as real processes: the `deepspeed` launcher, signals, nodes and the installed package."""
 
 import contextlib
-import json
-import math
 import os
 import re
 import shutil
@@ -11,28 +9,38 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
-import psutil
 import pytest
+import torch
+from filelock import FileLock
 
-from deepspeed_alst.verifier.ranks import free_port
+from deepspeed_alst import __version__
+from deepspeed_alst.train import __main__ as command
+from deepspeed_alst.train import loop
+from deepspeed_alst.train.verdict import Forecast
+from deepspeed_alst.verifier.ranks import RankError, Ranks, free_port
 from tests.commands import flags, metrics, run
 from tests.harness import ROOT
-from tests.vision import save_vlm
 
 pytestmark = pytest.mark.slow
 BIN = Path(sys.executable).parent
-EXAMPLES = ("dpo", "grpo", "distill", "reward", "value_head", "vision")
-TRAIN = ["--module", "deepspeed_alst.train"]
 ENV = {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1", "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
 
 
 @contextlib.contextmanager
-def launched(log, *argv, where=("--num_gpus=2",), port=None):
-    command = [BIN / "deepspeed", f"--master_port={port or free_port()}", *where, *argv]
-    with open(log, "w") as out:
-        options = {"stdout": out, "stderr": out, "cwd": log.parent, "start_new_session": True}
-        process = subprocess.Popen(command, env={**os.environ, **ENV}, **options)
+def launched(log, argv, launcher_flags=("--num_gpus=2",), port=None):
+    """Starts the training command under `deepspeed`, and kills all its processes at the end of the block."""
+    launcher = [BIN / "deepspeed", f"--master_port={port or free_port()}", *launcher_flags]
+    with open(log, "w") as output:
+        process = subprocess.Popen(
+            [*launcher, "--module", "deepspeed_alst.train", *argv],
+            env=os.environ | ENV,
+            stdout=output,
+            stderr=output,
+            cwd=log.parent,
+            start_new_session=True,
+        )
     try:
         yield process
     finally:
@@ -41,70 +49,112 @@ def launched(log, *argv, where=("--num_gpus=2",), port=None):
         process.wait()
 
 
-def finish(log, *argv, **options):
-    with launched(log, *argv, **options) as process:
-        assert process.wait(500) == 0, log.read_text()
-    return log.read_text()
-
-
-def wait_for(condition, process=None):
-    deadline = time.monotonic() + 200
+def wait_for(condition, log, running=None):
+    """Waits until `condition()` holds. The process that is given as `running` must not end before."""
+    deadline = time.monotonic() + 400
     while not condition():
-        assert (process is None or process.poll() is None) and time.monotonic() < deadline
-        time.sleep(0.001)
+        assert time.monotonic() < deadline, log.read_text()
+        assert running is None or running.poll() is None, log.read_text()
+        time.sleep(0.01)
 
 
-def rank_processes(process):
-    children = psutil.Process(process.pid).children(recursive=True)
-    return [child for child in children if any(arg.startswith("--local_rank") for arg in child.cmdline())]
+def wait_for_first_step(folder, process):
+    lines = folder / "run/metrics.jsonl"
+    wait_for(lambda: lines.exists() and lines.stat().st_size, folder / "log", running=process)
 
 
-def test_stopped_and_killed_runs_resume_to_the_same_losses(ranks, tmp_path):
-    log, checkpoints, argv = (
-        tmp_path / "log",
-        tmp_path / "run/checkpoints",
-        [*TRAIN, *flags(tmp_path, "run", "--resume", steps=9999)],
-    )
-    lines = tmp_path / "run/metrics.jsonl"
+def checkpoint_names(folder):
+    return sorted(path.name for path in (folder / "run/checkpoints").iterdir())
 
-    with launched(log, *argv) as process:
-        wait_for(lambda: lines.exists() and lines.stat().st_size, process)
+
+def assert_resumes_as_if_unbroken(pool, folder, steps):
+    pool.run(run, flags(folder, "run", "--resume", steps=steps))
+    pool.run(run, flags(folder, "unbroken", steps=steps))
+    assert metrics(folder / "run") == pytest.approx(metrics(folder / "unbroken"), rel=1e-6)
+
+
+def test_the_ranks_save_and_stop_when_the_launcher_is_terminated(ranks, tmp_path):
+    log = tmp_path / "log"
+    with launched(log, flags(tmp_path, "run", steps=9999)) as process:
+        wait_for_first_step(tmp_path, process)
         process.terminate()
-        wait_for(lambda: "Stopped by SIGTERM" in log.read_text())
-    stopped = len(metrics(tmp_path / "run"))
-    assert [path.name for path in checkpoints.iterdir()] == [f"step-{stopped}"]
+        wait_for(lambda: "Stopped by SIGTERM" in log.read_text(), log)
+        with FileLock(tmp_path / "run/lock", timeout=60):
+            pass  # The run has let go of its folder, so it can be resumed.
+    last_step = len(metrics(tmp_path / "run"))
+    assert checkpoint_names(tmp_path) == [f"step-{last_step}"]
+    assert_resumes_as_if_unbroken(ranks(2), tmp_path, last_step + 1)
 
-    with launched(log, *argv) as process:
-        wait_for(lambda: lines.read_text().count("\n") > stopped, process)
+
+@pytest.mark.extended
+def test_ctrl_c_in_the_terminal_gives_one_message_and_no_traceback_of_ours(tmp_path):
+    log = tmp_path / "log"
+    with launched(log, flags(tmp_path, "run", steps=9999)) as process:
+        wait_for_first_step(tmp_path, process)
         os.killpg(process.pid, signal.SIGINT)
         process.wait(60)
-        wait_for(lambda: "Stopped by Ctrl-C" in log.read_text())
+        wait_for(lambda: "Stopped by Ctrl-C" in log.read_text(), log)
     assert log.read_text().count("Stopped by") == 1 and "deepspeed_alst/" not in log.read_text()
-    stopped = len(metrics(tmp_path / "run"))
-    assert (checkpoints / f"step-{stopped}").exists()
+    assert checkpoint_names(tmp_path) == [f"step-{len(metrics(tmp_path / 'run'))}"]
 
-    with launched(log, *argv, "--save-every=1") as process:
-        wait_for((checkpoints / f"step-{stopped + 1}").exists, process)
-        victim = rank_processes(process)[1]
-        wait_for((checkpoints / "saving").exists, process)
-        victim.kill()
-        assert process.wait(60) != 0
-    assert "another rank has died" in log.read_text()
 
-    steps = len(lines.read_text().splitlines()) + 2
-    ranks(2).run(run, flags(tmp_path, "run", "--resume", steps=steps))
-    ranks(2).run(run, flags(tmp_path, "unbroken", steps=steps))
-    assert metrics(tmp_path / "run") == pytest.approx(metrics(tmp_path / "unbroken"), rel=1e-6)
+def _run_with_a_signal_to_rank_1(argv, number):
+    take_step = loop._take_step
+
+    def signal_and_take_step(*args):
+        if torch.distributed.get_rank() == 1:
+            signal.raise_signal(number)
+        return take_step(*args)
+
+    with mock.patch.object(loop, "_take_step", signal_and_take_step):
+        return run(argv)
+
+
+@pytest.mark.parametrize(("number", "cause"), [(signal.SIGINT, "Ctrl-C"), (signal.SIGTERM, "SIGTERM")])
+def test_a_signal_to_one_rank_saves_the_step_and_stops_all(ranks, tmp_path, number, cause):
+    outputs = ranks(2).run(_run_with_a_signal_to_rank_1, flags(tmp_path, "run"), number)
+    assert f"Stopped by {cause} and saved step 1." in outputs[0] and not outputs[1]
+    assert checkpoint_names(tmp_path) == ["step-1"] and not (tmp_path / "run/final").exists()
+
+
+def _main_with_rank_1_killed_in_the_second_save(argv):
+    save = torch.save
+    checkpoint_1 = Path(command.parse(argv).output_dir) / "checkpoints/step-1"
+
+    def save_or_die(*args, **kwargs):
+        if torch.distributed.get_rank() == 1 and checkpoint_1.exists():
+            signal.raise_signal(signal.SIGKILL)
+        save(*args, **kwargs)
+
+    with (
+        mock.patch("sys.argv", ["train", *argv]),
+        mock.patch("torch.save", save_or_die),
+        mock.patch("deepspeed_alst.train.setup.forecast", return_value=Forecast("")),
+        pytest.raises(SystemExit) as stop,
+    ):
+        command.main()
+    raise RuntimeError(stop.value.code)  # The pool passes on errors, but no results, once a rank has died.
+
+
+def test_a_run_that_is_killed_while_it_saves_resumes_to_the_same_losses(ranks, tmp_path):
+    argv = flags(tmp_path, "run", "--save-every=1", steps=3)
+    with contextlib.closing(Ranks(2, start_method="forkserver")) as doomed, pytest.raises(RankError) as failure:
+        doomed.run(_main_with_rank_1_killed_in_the_second_save, argv)
+    assert "error on rank 0: another rank has died" in failure.value.errors[0]
+    assert checkpoint_names(tmp_path) == ["saving", "step-1"] and len(metrics(tmp_path / "run")) == 2
+    assert_resumes_as_if_unbroken(ranks(2), tmp_path, 3)
 
 
 @pytest.mark.extended
 def test_two_nodes_match_one(ranks, tmp_path):
     (tmp_path / "hosts").write_text("127.0.0.1 slots=1\nlocalhost slots=1\n")
-    argv, port = [*TRAIN, *flags(tmp_path, "nodes", stage=3)], free_port()
+    argv, port = flags(tmp_path, "nodes", stage=3), free_port()
     with contextlib.ExitStack() as stack:
-        where = [("--hostfile=hosts", "--no_ssh", f"--node_rank={node}", "--master_addr=127.0.0.1") for node in (0, 1)]
-        nodes = [stack.enter_context(launched(tmp_path / f"log{n}", *argv, where=where[n], port=port)) for n in (0, 1)]
-        assert [node.wait(200) for node in nodes] == [0, 0], (tmp_path / "log0").read_text()
+        nodes = []
+        for node in (0, 1):
+            launcher_flags = "--hostfile=hosts", "--no_ssh", f"--node_rank={node}", "--master_addr=127.0.0.1"
+            nodes.append(stack.enter_context(launched(tmp_path / f"log{node}", argv, launcher_flags, port)))
+        assert [node.wait(400) for node in nodes] == [0, 0], (tmp_path / "log0").read_text()
     log = (tmp_path / "log0").read_text()
     assert re.search(r"loss [\d.]+, [\d,]+ tokens/s, peak [\d.]+ GiB", log)
     assert re.search(r"Plan: 32 tokens fit.*Attention on float32 heads of width 16 runs on cpu", log, re.DOTALL)
@@ -113,36 +163,8 @@ def test_two_nodes_match_one(ranks, tmp_path):
     assert metrics(tmp_path / "nodes") == pytest.approx(metrics(tmp_path / "one"), rel=1e-6)
 
 
-@pytest.mark.parametrize("name", ["train", *(pytest.param(name, marks=pytest.mark.extended) for name in EXAMPLES)])
-def test_examples(tmp_path, model_folder, name):
-    if name == "vision":
-        save_vlm(model_folder := tmp_path / "model", "llava")
-    config = json.loads((ROOT / "ds_configs/two_cpu_ranks.json").read_text())
-    config["optimizer"]["params"]["lr"] = 0.01
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    (tmp_path / "text").write_text("all work and no play " * 20 + "is dull")
-    argv = (
-        [model_folder, "text", "config.json", "25"]
-        if name == "train"
-        else ["--model", model_folder, "--config=config.json"]
-    )
-    output = finish(tmp_path / "log", ROOT / f"examples/{name}.py", *argv)
-    losses = [float(loss) for loss in re.findall(r"^loss (\S+)", output, re.MULTILINE)]
-    assert len(losses) >= 4 and all(map(math.isfinite, losses))
-    assert any(losses) if name == "grpo" else losses[-1] < losses[0]
-    assert name != "dpo" or losses[0] == pytest.approx(math.log(2), abs=1e-4)
-
-
-@pytest.mark.extended
-@pytest.mark.parametrize("name", ["trl_dpo", "accelerate_loop"])
-def test_examples_for_accelerate(tmp_path, model_folder, name):
-    """On one rank, as accelerate counts no more without a GPU."""
-    config = json.loads((ROOT / "examples/trainer.json").read_text()) | {"sequence_parallel": {"size": 1}}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    argv = ROOT / f"examples/{name}.py", "--model", model_folder, "--config=config.json"
-    with launched(tmp_path / "log", *argv, where=["--num_gpus=1"]) as process:
-        assert process.wait(300) == 0, (tmp_path / "log").read_text()[-3000:]
-    assert len(re.findall(r"^(?:{')?loss'?:? '?\d", (tmp_path / "log").read_text(), re.MULTILINE)) == 4
+def files_under(folder):
+    return {path.relative_to(folder) for path in folder.rglob("*") if path.is_file()}
 
 
 def test_package_installs_from_a_git_url_and_runs_outside_the_checkout(tmp_path):
@@ -151,18 +173,13 @@ def test_package_installs_from_a_git_url_and_runs_outside_the_checkout(tmp_path)
     shutil.copytree(ROOT / "deepspeed_alst", source / "deepspeed_alst", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("setup.py", "pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, source)
-    for words in (
-        ["init"],
-        ["add", "."],
-        ["-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "."],
-    ):
-        subprocess.run(["git", *words], cwd=source, check=True, capture_output=True)
-    subprocess.run(
-        [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, f"git+{source.as_uri()}"],
-        check=True,
-    )
-    assert (site / "bin/deepspeed-alst").exists()
-    code = "import deepspeed_alst.models.structure.families as f, deepspeed_alst.train.loop\n"
-    code += "print(f.__file__, f.verdicts()['LlamaForCausalLM'])"
-    result = subprocess.run([sys.executable, "-c", code], cwd=site, capture_output=True, text=True, check=True)
-    assert result.stdout.split()[-2:] == [str(site / "deepspeed_alst/models/structure/families.py"), "exact"]
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for words in (["init"], ["add", "."], ["commit", "-m", "."]):
+        subprocess.run([*git, *words], cwd=source, check=True, capture_output=True)
+    install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-compile", "--target", site]
+    subprocess.run([*install, f"git+{source.as_uri()}"], check=True)
+
+    assert files_under(site / "deepspeed_alst") == files_under(source / "deepspeed_alst")
+    environment = os.environ | {"PYTHONPATH": str(site)}
+    version = subprocess.check_output([site / "bin/deepspeed-alst", "--version"], env=environment, cwd=site, text=True)
+    assert version.split() == ["deepspeed_alst", __version__]

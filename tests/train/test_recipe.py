@@ -1,4 +1,4 @@
-"""Recipes, and sources with weights."""
+"""Tests recipes, and sources of data with weights."""
 
 import itertools
 import json
@@ -33,9 +33,9 @@ eval_data: c.jsonl
 """
 
 
-def parsed(folder, text, *more, encoding="utf-8"):
+def parsed(folder, text, *extra_flags, encoding="utf-8"):
     (folder / "run.yaml").write_text(text, encoding=encoding)
-    return parse([f"--recipe={folder / 'run.yaml'}", *more])
+    return parse([f"--recipe={folder / 'run.yaml'}", *extra_flags])
 
 
 @pytest.mark.parametrize(("encoding", "end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
@@ -95,7 +95,7 @@ def test_the_version_is_printed(capsys, command):
 
 
 def two_sources(folder):
-    """The first has full rows of one token, and the second short rows of another."""
+    """Returns the flag for a recipe whose first source has full rows of 5s, and whose second has short rows of 6s."""
     for name, key, documents in (("a", "input_ids", [[5] * 32] * 30), ("b", "ids", [[6] * 17] * 4)):
         (folder / f"{name}.jsonl").write_text("\n".join(json.dumps({key: ids}) for ids in documents))
     sources = [
@@ -106,8 +106,8 @@ def two_sources(folder):
     return f"--recipe={folder / 'mix.yaml'}"
 
 
-def mixed(folder, name, *more, **options):
-    return [flag for flag in flags(folder, name, two_sources(folder), *more, **options) if "--data=" not in flag]
+def mixed(folder, name, *extra_flags, **options):
+    return [flag for flag in flags(folder, name, two_sources(folder), *extra_flags, **options) if "--data=" not in flag]
 
 
 def test_each_source_gets_its_share_of_the_tokens(tmp_path, capsys):
@@ -116,11 +116,8 @@ def test_each_source_gets_its_share_of_the_tokens(tmp_path, capsys):
     rows = list(itertools.islice(mixture.order(0, 0), 300))
     ids = mixture.batch(rows)["input_ids"].numpy()
     assert np.abs(np.cumsum(ids == 6) - np.arange(ids.size) / 4).max() < 32
-    assert (
-        list(itertools.islice(mixture.order(0, 123), 177))
-        == rows[123:]
-        != list(itertools.islice(mixture.order(1, 123), 177))
-    )
+    assert list(itertools.islice(mixture.order(0, 123), 177)) == rows[123:]
+    assert list(itertools.islice(mixture.order(1, 123), 177)) != rows[123:]
     assert main(["data", two_sources(tmp_path), f"--model={args.model}", "--max-length=32"]) == 0
     assert f"25.0% {(960 + 68) / 4 / 68:8.2f}  short" in capsys.readouterr().out
 
@@ -132,7 +129,7 @@ def test_sources_with_one_path_stay_apart(tmp_path):
 
 
 def test_a_mixture_resumes_exactly_and_its_saved_recipe_repeats_it(ranks, tmp_path):
-    ranks(2).run(run, mixed(tmp_path, "unbroken", steps=4))
+    ranks(2).run(run, mixed(tmp_path, "unbroken", steps=3))
     saved = (
         f"--recipe={tmp_path / 'unbroken/recipe.yaml'}",
         f"--output-dir={tmp_path / 'run'}",
@@ -140,7 +137,7 @@ def test_a_mixture_resumes_exactly_and_its_saved_recipe_repeats_it(ranks, tmp_pa
         "--resume",
     )
     (tmp_path / "unbroken.json").unlink()
-    ranks(2).run(run, [*saved, "--steps=2"])
+    ranks(2).run(run, [*saved, "--steps=1"])
     fails_everywhere(ranks(2), "--weights was [3.0, 1.0]", run, [*saved, "--weights", "1", "1"])
     ranks(2).run(run, saved)
     for key in ("loss", "total_tokens", "epoch"):

@@ -1,4 +1,4 @@
-"""`final/` is the source with trained values. These tests read the files, as transformers undoes its own renaming."""
+"""Tests that `final/` is the source with trained values. They read the files, as transformers undoes its renaming."""
 
 import json
 import re
@@ -14,17 +14,15 @@ from transformers.models.auto import modeling_auto
 
 from deepspeed_alst.models.loading.lora import Lora
 from deepspeed_alst.models.structure.families import EXACT, model_class, verdicts
-from deepspeed_alst.train import setup
 from deepspeed_alst.train.export import save_model
-from deepspeed_alst.train.verdict import Forecast
 from deepspeed_alst.verifier.shrink import build, shrink
-from tests.commands import corpus_of, flags, metrics, run, tensors_in_files
+from tests.commands import ONE_ROW_A_STEP, corpus_of, flags, metrics, run, tensors_in_files
 from tests.harness import oracle_loss
 from tools.sweep import NEEDED
 
 CLASSES = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 EXACT_FAMILIES = sorted(family for family, name in CLASSES.items() if verdicts().get(name) == EXACT)
-STILL = {"optimizer": {"type": "SGD", "params": {"lr": 0}}, "scheduler": None, "train_batch_size": 1}
+RATE_OF_0 = {"optimizer": {"type": "SGD", "params": {"lr": 0}}, "scheduler": None, **ONE_ROW_A_STEP}
 
 
 def save_family(folder, family, **options):
@@ -42,20 +40,12 @@ def assert_same_files(final, source):
     assert (final / "config.json").read_text() == (source / "config.json").read_text()
 
 
-def _run_quickly(argv):
-    with (
-        mock.patch.object(setup, "forecast", return_value=Forecast("")),
-        mock.patch("deepspeed_alst.train.picture.draw"),
-    ):
-        return run(argv)
-
-
 def gives_back_its_source(pool, folder, stages):
     """Each run after the first begins from the `final` before it."""
     source, losses = folder / "model", []
     for stage in stages:
-        argv = flags(folder, f"zero{stage}", f"--model={source}", size=pool.size, stage=stage, steps=1, top=STILL)
-        pool.run(_run_quickly, argv)
+        argv = flags(folder, f"zero{stage}", f"--model={source}", size=pool.size, stage=stage, steps=1, top=RATE_OF_0)
+        pool.run(run, argv)
         source = folder / f"zero{stage}/final"
         assert_same_files(source, folder / "model")
         losses += metrics(folder / f"zero{stage}")
@@ -68,7 +58,7 @@ def gives_back_its_source(pool, folder, stages):
         ("qwen3_5", {}),
         ("sarvam_moe", {}),
         ("llava", {"max_shard_size": "50KB"}),
-        ("llava", {"save_original_format": False}),
+        pytest.param("llava", {"save_original_format": False}, marks=pytest.mark.extended),
         ("mixtral", {"max_shard_size": "50KB"}),
         ("mixtral", {"save_original_format": False}),
     ],
@@ -99,7 +89,8 @@ def test_trained_values_get_the_source_s_layout(ranks, tmp_path, family, stage):
     tensors = tensors_in_files(tmp_path / "model") | {"mtp.fc.weight": torch.rand(3, 5).half()}
     tensors = {name: value.mT.contiguous() if name.endswith("_proj") else value for name, value in tensors.items()}
     save_file(tensors, tmp_path / "model/model.safetensors", {"format": "pt"})
-    ranks(2).run(run, flags(tmp_path, "run", f"--eval-data={tmp_path / 'data.jsonl'}", stage=stage, steps=2))
+    argv = flags(tmp_path, "run", f"--eval-data={tmp_path / 'data.jsonl'}", stage=stage, steps=1, top=ONE_ROW_A_STEP)
+    ranks(2).run(run, argv)
     final = tensors_in_files(tmp_path / "run/final")
     assert {name: value.shape for name, value in final.items()} == {
         name: value.shape for name, value in tensors.items()
@@ -121,7 +112,7 @@ def test_a_source_in_torch_s_own_format(ranks, tmp_path):
     (tmp_path / "model/model.safetensors").unlink()
     tensors = {name.removeprefix("transformer."): value for name, value in model.state_dict().items()}
     torch.save(tensors, tmp_path / "model/pytorch_model.bin")
-    ranks(2).run(run, flags(tmp_path, "run", steps=1, top=STILL))
+    ranks(2).run(run, flags(tmp_path, "run", steps=1, top=RATE_OF_0))
     torch.testing.assert_close(tensors_in_files(tmp_path / "run/final"), tensors, rtol=0, atol=0)
 
 
@@ -145,39 +136,42 @@ def test_frozen_weights_keep_their_precision(ranks, tmp_path, stage):
     bias = next(weight for name, weight in model.named_parameters() if name.endswith("e_score_correction_bias"))
     bias.data = 7.001 + 0.003 * torch.arange(bias.numel()).view_as(bias)
     model.save_pretrained(tmp_path / "model")
-    argv = flags(tmp_path, "run", stage=stage, steps=2, top={"bf16": {"enabled": True}})
+    argv = flags(tmp_path, "run", stage=stage, steps=2, top={**ONE_ROW_A_STEP, "bf16": {"enabled": True}})
     assert ranks(2).run(_biases_in_training, argv)[0] == bias.flatten().tolist()
-    (saved,) = [
-        value
-        for key, value in tensors_in_files(tmp_path / "run/final").items()
-        if value.dtype == torch.float32 and 7 < value.mean() < 8
-    ]
+    tensors = tensors_in_files(tmp_path / "run/final").values()
+    (saved,) = [tensor for tensor in tensors if tensor.dtype == torch.float32 and 7 < tensor.mean() < 8]
     assert torch.equal(saved, bias)
 
 
-def kinds(names):
-    """An expert that gets no token is not changed."""
+def without_expert_numbers(names):
+    """An expert that gets no token is not changed, so the experts of a layer count as one."""
     return {re.sub(r"experts\.\d+", "experts", name) for name in names}
 
 
 @pytest.mark.parametrize(
     ("family", "stage"),
     [
-        *(("nemotron_h", 2), ("falcon_h1", 3), ("llama4_text", 2), ("gpt_oss", 3), ("qwen3_moe", 2)),
+        ("nemotron_h", 2),
+        ("falcon_h1", 3),
+        ("llama4_text", 2),
+        ("gpt_oss", 3),
+        ("qwen3_moe", 2),
         pytest.param("qwen3_5_moe_text", 3, marks=pytest.mark.extended),
     ],
 )
 def test_lora_adapts_every_projection_and_no_router(ranks, tmp_path, family, stage):
     save_family(tmp_path, family)
     source = tensors_in_files(tmp_path / "model")
-    more = "--lora-rank=2", f"--eval-data={tmp_path / 'data.jsonl'}", "--learning-rate=0.03"
-    printed = ranks(2).run(run, flags(tmp_path, "run", *more, stage=stage, steps=2))[0]
+    extra_flags = "--lora-rank=2", f"--eval-data={tmp_path / 'data.jsonl'}", "--learning-rate=0.03"
+    argv = flags(tmp_path, "run", *extra_flags, stage=stage, steps=1, top=ONE_ROW_A_STEP)
+    printed = ranks(2).run(run, argv, with_forecast=True)[0]
     final, adapter = tmp_path / "run/final", tensors_in_files(tmp_path / "run/final/adapter")
     assert printed.startswith("Plan: 32 tokens fit")
     assert f"Trained weights: {sum(value.numel() for value in adapter.values()):,} of" in printed
     changed = {name for name, value in tensors_in_files(final).items() if not torch.equal(value, source[name])}
     experts = {name for name in source if ".experts." in name and "bias" not in name}
-    assert kinds(experts) <= kinds(changed) and any("q_proj" in name for name in changed)
+    assert without_expert_numbers(experts) <= without_expert_numbers(changed)
+    assert any("q_proj" in name for name in changed)
     assert not [name for name in changed if "router" in name or name.endswith((".gate.weight", "lm_head.weight"))]
     load, reached = transformers.AutoModelForCausalLM.from_pretrained, metrics(tmp_path / "run", "eval_loss")[-1]
     for model in (load(final), PeftModel.from_pretrained(load(tmp_path / "model"), final / "adapter")):

@@ -1,4 +1,4 @@
-"""Video files in the training command. Their processors need torchvision, and their reader torchcodec and FFmpeg."""
+"""Tests training on video files. Their processors need torchvision, and their reader torchcodec and FFmpeg."""
 
 import json
 
@@ -30,9 +30,9 @@ def test_videos_beside_images_give_the_loss_of_the_processor_s_own_batch(ranks, 
     assert "Images: 1. Videos: 2." in ranks(2).run(run, argv)[0]
 
     model, losses = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "model"), []
-    for each in chats:
+    for messages in chats:
         batch = processor.apply_chat_template(
-            each, tokenize=True, return_dict=True, return_tensors="pt", processor_kwargs=options
+            messages, tokenize=True, return_dict=True, return_tensors="pt", processor_kwargs=options
         )
         labels = batch["input_ids"].clone()
         labels[:, : -len("Grey.") - 1] = -100

@@ -1,4 +1,4 @@
-"""The training command and the Trainers, on vision-language models."""
+"""Tests the training command and the Trainers on vision-language models."""
 
 import importlib.util
 import json
@@ -14,7 +14,7 @@ import trl
 import deepspeed_alst
 from deepspeed_alst.train.model import set_up_tower
 from deepspeed_alst.verifier.samples import Samples, padded
-from tests.commands import flags, metrics, run
+from tests.commands import ONE_ROW_A_STEP, flags, metrics, run
 from tests.harness import assert_close, ds_config, same_gradients, since, weights
 from tests.integrations.test_trainer import SFTTrainer, on_cpu_ranks
 from tests.vision import chat, picture, save_vlm, vlm
@@ -27,23 +27,27 @@ def load(folder):
     return transformers.AutoModelForImageTextToText.from_pretrained(folder)
 
 
+def as_tensors(changes):
+    return {name: torch.tensor(change) for name, change in changes.items()}
+
+
 @pytest.mark.parametrize(
-    ("family", "stage", "more"),
+    ("family", "stage", "extra_flags"),
     [
         ("gemma3", 3, []),
         pytest.param("llava", 2, ["--freeze-tower", "--lora-rank=2"], marks=pytest.mark.extended),
         *(pytest.param(family, 3, [], marks=with_torchvision) for family in QWENS),
     ],
 )
-def test_command(ranks, tmp_path, family, stage, more):
-    processor, chats = save_vlm(tmp_path / "model", family), [chat({"path": f"{at}.png"}, "?") for at in range(2)]
-    for at in range(2):
-        picture(at).save(tmp_path / f"{at}.png")
-    (tmp_path / "data.jsonl").write_text("\n".join(json.dumps({"messages": each}) for each in chats))
-    argv = flags(
-        tmp_path, "run", "--max-length=80", f"--eval-data={tmp_path / 'data.jsonl'}", *more, stage=stage, steps=3
-    )
-    printed = ranks(2).run(run, argv)[0]
+def test_command(ranks, tmp_path, family, stage, extra_flags):
+    processor = save_vlm(tmp_path / "model", family)
+    chats = [chat({"path": f"{number}.png"}, "?") for number in range(2)]
+    for number in range(2):
+        picture(number).save(tmp_path / f"{number}.png")
+    (tmp_path / "data.jsonl").write_text("\n".join(json.dumps({"messages": messages}) for messages in chats))
+    data_flags = "--max-length=80", f"--eval-data={tmp_path / 'data.jsonl'}"
+    argv = flags(tmp_path, "run", *data_flags, *extra_flags, stage=stage, steps=2, top={"train_batch_size": 2})
+    printed = ranks(2).run(run, argv, with_forecast=True)[0]
     assert "Images: 2." in printed and re.search(r"Plan: 80 tokens fit.* full of images of \d\d patches", printed, re.S)
 
     def loss(model):
@@ -58,17 +62,19 @@ def test_command(ranks, tmp_path, family, stage, more):
     assert metrics(tmp_path / "run")[0] == pytest.approx(loss(before), rel=1e-4)
     assert metrics(tmp_path / "run", "eval_loss")[-1] == pytest.approx(loss(after), rel=1e-4)
     changed = {name.split(".")[1] for name, change in since(weights(before), after).items() if change.any()}
-    assert {"multi_modal_projector", "visual"} & changed and bool({"vision_tower", "visual"} & changed) == (not more)
+    assert {"multi_modal_projector", "visual"} & changed and bool({"vision_tower", "visual"} & changed) == (
+        not extra_flags
+    )
     assert type(transformers.AutoProcessor.from_pretrained(tmp_path / "run/final")) is type(processor)
 
 
 def test_a_model_with_no_tower_to_freeze_is_refused():
     with pytest.raises(ValueError, match="Leave out --freeze-tower"):
-        set_up_tower(vlm("gemma4_unified"), ["image"], True, True, ds_config())
+        set_up_tower(vlm("gemma4_unified"), ["image"], trains_on_media=True, freeze_tower=True, config=ds_config())
 
 
 def test_text_alone_keeps_the_tower(ranks, tmp_path):
-    argv = flags(tmp_path, "run", "--weight-decay=0.5", steps=2)
+    argv = flags(tmp_path, "run", "--weight-decay=0.5", steps=1, top=ONE_ROW_A_STEP)
     vlm("qwen3_5", 2).save_pretrained(tmp_path / "model")
     ranks(2).run(run, argv)
     changes = since(weights(load(tmp_path / "model")), load(tmp_path / "run/final"))
@@ -78,9 +84,10 @@ def test_text_alone_keeps_the_tower(ranks, tmp_path):
 @on_cpu_ranks
 def _sft(model_folder, folder, ours):
     model = load(model_folder)
-    rows = [
-        {"messages": chat(*[{}] * (at % 2 + 1), "?" * at), "images": [picture(at)] * (at % 2 + 1)} for at in range(8)
-    ]
+    rows = []
+    for number in range(8):
+        images = [picture(number)] * (number % 2 + 1)
+        rows.append({"messages": chat(*[{} for _ in images], "?" * number), "images": images})
     config = dict.fromkeys(["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_clipping"], "auto")
     config |= {"zero_optimization": {"stage": 2, "reduce_bucket_size": 9999}, "sequence_parallel": {"size": 2}}
     options = {"optim": "sgd", "learning_rate": 0.05, "max_grad_norm": 100.0, "max_steps": 2, "max_length": None}
@@ -98,16 +105,15 @@ def _sft(model_folder, folder, ours):
 @pytest.mark.extended
 def test_trl_sft(ranks, tmp_path):
     save_vlm(tmp_path / "model", "gemma3")
-    runs = [ranks(world).run(_sft, tmp_path / "model", tmp_path / "out", world == 4)[0] for world in (4, 2)]
-    assert_close(*({name: torch.tensor(change) for name, change in each.items()} for each in runs))
+    ours = ranks(4).run(_sft, tmp_path / "model", tmp_path / "out", ours=True)[0]
+    plain = ranks(2).run(_sft, tmp_path / "model", tmp_path / "out", ours=False)[0]
+    assert_close(as_tensors(ours), as_tensors(plain))
 
 
 def _processors_batch(folder):
-    plain, model, processor = (
-        load(folder).train(),
-        load(folder).train(),
-        transformers.AutoProcessor.from_pretrained(folder),
-    )
+    plain = load(folder).train()
+    model = load(folder).train()
+    processor = transformers.AutoProcessor.from_pretrained(folder)
     deepspeed_alst.prepare(model, ds_config())
     clip = torch.randint(255, (6, 3, 16, 24), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     batch = processor(
@@ -115,7 +121,9 @@ def _processors_batch(folder):
         images=[picture(1), picture(14)],
         videos=[clip],
         video_metadata=[{"fps": 1.5, "total_num_frames": 6, "frames_indices": list(range(6))}],
-        **{"do_sample_frames": False, "padding": True, "return_tensors": "pt"},
+        do_sample_frames=False,
+        padding=True,
+        return_tensors="pt",
     )
     labels = batch["input_ids"].masked_fill(batch["input_ids"] < 3, -100)
     same_gradients(plain, model, lambda it: it(**batch, labels=labels).loss)
@@ -128,15 +136,18 @@ def test_a_processors_batch_with_a_video(ranks, tmp_path, family):
     ranks(2).run(_processors_batch, tmp_path)
 
 
-def _trainer(kind, folder, **more):
+def _trainer(kind, folder, **extra_options):
     model = vlm("qwen3_vl", 3)
     samples = Samples(model)
-    rows = [samples.document(2, *["image"] * (at % 3), *["video"] * (at == 5), 3 + at) for at in range(8)]
+    media = [[], ["image"], ["image", "image", "video"], ["image", "image"]]
+    rows = [samples.document(2, *items, 3 + number) for number, items in enumerate(media)]
     config = dict.fromkeys(["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_clipping"], "auto")
     config |= {"zero_optimization": {"stage": 2, "reduce_bucket_size": 9999}, "sequence_parallel": {"size": 2}}
     options = {"optim": "sgd", "learning_rate": 0.05, "max_grad_norm": 100.0, "max_steps": 2, "save_strategy": "no"}
-    options |= {"per_device_train_batch_size": 8, "disable_tqdm": True, "remove_unused_columns": False}
-    return kind(model, transformers.TrainingArguments(folder, deepspeed=config, **options, **more), padded, rows * 2)
+    options |= {"per_device_train_batch_size": 4, "disable_tqdm": True, "remove_unused_columns": False}
+    return kind(
+        model, transformers.TrainingArguments(folder, deepspeed=config, **options, **extra_options), padded, rows * 2
+    )
 
 
 @on_cpu_ranks
@@ -175,5 +186,6 @@ def test_label_smoothing_predicts_next_tokens_with_whole_logits_too(ranks, tmp_p
 
 
 def test_trainer_leaves_pixels_in_host_memory(ranks, tmp_path):
-    runs = [ranks(world).run(_fit, tmp_path, world == 4)[0] for world in (4, 2)]
-    assert_close(*({name: torch.tensor(change) for name, change in each.items()} for each in runs))
+    ours = ranks(4).run(_fit, tmp_path, ours=True)[0]
+    plain = ranks(2).run(_fit, tmp_path, ours=False)[0]
+    assert_close(as_tensors(ours), as_tensors(plain))

@@ -81,7 +81,7 @@ def _this_cluster(world_size: int, ranks_on_node: int, offload_folder: str | Non
         disk = shutil.disk_usage(offload_folder).free
     if torch.cuda.is_available():
         gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
-        device_memory = gpu.total_memory
+        device_memory: float = gpu.total_memory
         card = card_named(gpu.name)
         capability = (gpu.major, gpu.minor)
     else:

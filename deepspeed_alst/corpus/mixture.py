@@ -115,9 +115,16 @@ def corpora(args: argparse.Namespace, encoder: Encoder, output_dir: Path) -> tup
     else:
         training = Mixture(_corpus_for_each(args.sources, selection, encoder, args.max_length, cache), args.weights)
     for corpus in evaluation.values():
-        if corpus.summary["checksum"] in training.summary["checksum"]:  # A mixture lists its corpora's checksums.
+        if _is_trained_on(corpus, training):
             corpus.summary["notes"].append("This is the training data, so nothing is held out. See --eval-data.")
     return training, evaluation
+
+
+def _is_trained_on(corpus: PackedRows, training: Rows) -> bool:
+    if corpus.summary["checksum"] in training.summary["checksum"]:  # A mixture lists its corpora's checksums.
+        return True
+    # Several paths without settings of their own form one corpus with one checksum, so their files are compared.
+    return isinstance(corpus, Corpus) and isinstance(training, Corpus) and set(corpus.stamps) <= set(training.stamps)
 
 
 def _check_output_is_outside(data_path: str, output_dir: Path) -> None:

@@ -185,6 +185,7 @@ class Corpus(PackedRows):
     ) -> None:
         data = SelectedData(names, selection or Selection())
         self.media = encoder.media
+        self.stamps = data.stamps
         super().__init__(
             cache,
             key=(_CACHE_FORMAT, encoder.cache_key(), max_length, data.stamps, data.notes),

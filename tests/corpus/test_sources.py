@@ -144,6 +144,15 @@ def test_a_run_reads_no_output_and_knows_what_is_not_held_out(encoder, folder, t
     assert "nothing is held out" in evaluation[str(data)].describe()
 
 
+def test_each_of_several_paths_is_known_as_training_data(encoder, folder, tmp_path):
+    data = tmp_path / folder(**{"a.jsonl": lines(ROWS[0]), "b.jsonl": lines(ROWS[1]), "c.jsonl": lines(*HELD_OUT)})
+    paths = [str(data / name) for name in ("a.jsonl", "b.jsonl", "c.jsonl")]
+    flags = "--data", *paths[:2], "--eval-data", *paths, f"--output-dir={tmp_path / 'out'}"
+    args = parse(["--deepspeed_config=c", "--model=m", "--max-length=200", *flags])
+    _, evaluation = corpora(args, encoder, tmp_path / "out")
+    assert ["nothing is held out" in evaluation[path].describe() for path in paths] == [True, True, False]
+
+
 def test_the_model_s_files_are_read_once_for_all_corpora(tmp_path):
     """For a model on the hub, each reading is a dozen requests."""
     (tmp_path / "model").mkdir()

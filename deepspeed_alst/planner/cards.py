@@ -1,4 +1,4 @@
-"""GPUs with their sustained rates, and the time that counted work takes on them. docs/planner.md has the sources."""
+"""Lists GPUs' sustained rates, and gives the time that work takes on them. docs/planner.md has the sources."""
 
 import re
 from collections.abc import Mapping
@@ -8,65 +8,97 @@ from deepspeed_alst.kernels.base import Capability
 from deepspeed_alst.planner.ledger import Counts
 
 GIB = 2**30
-LAUNCH_SECONDS = 12e-6  # of the host, for a kernel started from Python
-NETWORK = 40e9  # bytes a second for each GPU between nodes: assumed, four fifths of 400 Gbit/s
-HOST_BANDWIDTH = 200e9  # bytes a second of a node's memory, for an offloaded optimizer: assumed
+LAUNCH_SECONDS = 12e-6  # The host takes this long to start a kernel from Python.
+NETWORK_BANDWIDTH = 40e9  # Each GPU is assumed to send this many bytes a second between nodes: 80% of 400 Gbit/s.
+HOST_BANDWIDTH = 200e9  # An offloaded optimizer is assumed to get this many bytes a second of a node's memory.
+# A back end with no published rate on a card is assumed to run at FlashAttention-2's, or at this share of it.
+_SHARE_OF_FLASH_2 = {"efficient": 0.5, "flex": 0.85}
 
 
 @dataclass(frozen=True)
 class Card:
-    """Products are in TFLOP/s, and the rest in bytes or bytes a second. Links count one direction."""
+    """A `Card` is one type of GPU. Compute rates are in TFLOP/s, and the rest in bytes or bytes a second."""
 
     name: str
     capability: Capability
     memory: float
-    products: float
+    products: float  # GEMMs in bf16
     fp32_products: float
     attention: Mapping[str, tuple[float, float]]  # forward and backward, by back end
-    bandwidth: float
-    nvlink: float
-    pcie: float
-    peak: float = 0  # the data sheet's rate for dense products in bf16
+    bandwidth: float  # of its memory
+    nvlink: float  # in one direction
+    pcie: float  # in one direction
+    peak: float = 0  # the data sheet's rate for dense GEMMs in bf16
 
     def rate(self, kernel: str) -> float:
-        """FLOP/s of a key of `Counts.flops`, such as "products" or "cudnn backward"."""
-        fp32, name = kernel.startswith("fp32 "), kernel.removeprefix("fp32 ")
+        """Returns the FLOP/s of a key of `Counts.flops`, such as "products" or "fp32 cudnn backward"."""
+        is_fp32 = kernel.startswith("fp32 ")
+        name = kernel.removeprefix("fp32 ")
         if name == "products":
-            return 1e12 * (self.fp32_products if fp32 else self.products)
+            return 1e12 * (self.fp32_products if is_fp32 else self.products)
         backend, direction = name.rsplit(" ", 1)
-        # Back ends with no published rate on this card are assumed to run at a share of FlashAttention-2's.
-        share = {"efficient": 0.5, "flex": 0.85}.get(backend, 1.0)
-        rate = share * self.attention.get(backend, self.attention["torch_flash"])[direction == "backward"]
-        return 1e12 * (min(rate, self.fp32_products) if fp32 else rate)
+        forward, backward = self.attention.get(backend, self.attention["torch_flash"])
+        rate = _SHARE_OF_FLASH_2.get(backend, 1.0) * (backward if direction == "backward" else forward)
+        if is_fp32:
+            rate = min(rate, self.fp32_products)
+        return 1e12 * rate
 
     def seconds(self, counts: Counts, gpus_per_node: int) -> dict[str, float]:
-        """The GPU's time by part. No exchange is taken to overlap compute."""
-        flops = {kernel: count / self.rate(kernel) for kernel, count in counts.flops.items()}
-        products = sum(flops.pop(kernel, 0.0) for kernel in ("products", "fp32 products"))
-        links = {span: self.nvlink if span <= gpus_per_node else NETWORK for span in counts.sent}
+        """Returns the GPU's time for this work, by part. No exchange is taken to overlap compute."""
+        by_kernel = {kernel: flops / self.rate(kernel) for kernel, flops in counts.flops.items()}
+        products = by_kernel.pop("products", 0.0) + by_kernel.pop("fp32 products", 0.0)
+        exchange = 0.0
+        for span, sent in counts.sent.items():
+            exchange += sent / (self.nvlink if span <= gpus_per_node else NETWORK_BANDWIDTH)
         return {
-            "attention": sum(flops.values()),
+            "attention": sum(by_kernel.values()),
             "products": products,
             "memory traffic": counts.bytes_moved / self.bandwidth,
-            "exchange": sum(count / links[span] for span, count in counts.sent.items()),
+            "exchange": exchange,
         }
 
-    def step_seconds(self, counts: Counts, gpus_per_node: int, zero: float = 0) -> dict[str, float]:
-        """`seconds`, and the wait for what runs beside a GPU's work: launches, offload, and ZeRO's `zero` seconds."""
+    def step_seconds(self, counts: Counts, gpus_per_node: int, zero_seconds: float = 0) -> dict[str, float]:
+        """Returns `seconds`, with the wait for what runs beside a GPU's work: launches, offload and ZeRO's collectives.
+
+        Only the slowest of those three counts, and only for as long as it outlasts the GPU's work. On a CPU nothing
+        overlaps, so all three count in full.
+        """
         parts = self.seconds(counts, gpus_per_node)
-        beside = {
+        overlapped = {
             "launches": counts.launches * LAUNCH_SECONDS,
             "offload": 2 * counts.offloaded / self.pcie,
-            "ZeRO": zero,
+            "ZeRO": zero_seconds,
         }
         if self.capability is None:
-            return parts | beside
-        slowest = max(beside, key=beside.__getitem__)
-        return parts | {f"waiting for {slowest}": max(beside[slowest] - sum(parts.values()), 0)}
+            return parts | overlapped
+        slowest = max(overlapped, key=lambda name: overlapped[name])
+        return parts | {f"waiting for {slowest}": max(overlapped[slowest] - sum(parts.values()), 0)}
 
 
-# One core, with a disk in place of PCIe. These rough rates only rank plans.
-_CPU = Card("CPU", None, 0, 0.06, 0.06, {"torch_flash": (0.03, 0.03)}, 20e9, 1e9, 2e9)
+# This is one core, with a disk in place of PCIe. Its rough rates only rank plans.
+_CPU = Card(
+    "CPU",
+    capability=None,
+    memory=0,
+    products=0.06,
+    fp32_products=0.06,
+    attention={"torch_flash": (0.03, 0.03)},
+    bandwidth=20e9,
+    nvlink=1e9,
+    pcie=2e9,
+)
+_A100 = Card(
+    "A100",
+    capability=(8, 0),
+    memory=80 * GIB,
+    products=232,
+    fp32_products=13,
+    attention={"torch_flash": (228, 196)},
+    bandwidth=1.5e12,
+    nvlink=200e9,
+    pcie=20e9,
+    peak=312,
+)
 _H100 = Card(
     "H100",
     capability=(9, 0),
@@ -84,34 +116,33 @@ _H100 = Card(
     pcie=40e9,
     peak=989,
 )
-CARDS = {
-    card.name: card
-    for card in (
-        Card("A100", (8, 0), 80 * GIB, 232, 13, {"torch_flash": (228, 196)}, 1.5e12, 200e9, 20e9, peak=312),
-        _H100,
-        replace(_H100, name="H200", memory=141 * GIB, bandwidth=3.6e12),
-        Card(
-            "B200",
-            capability=(10, 0),
-            memory=180 * GIB,
-            products=1494,
-            fp32_products=52,
-            attention={"torch_flash": (335, 322), "cudnn": (1241, 1130), "flash_attention_4": (1613, 1469)},
-            bandwidth=6.0e12,
-            nvlink=600e9,
-            pcie=40e9,
-            peak=2250,
-        ),
-    )
-}
+_H200 = replace(_H100, name="H200", memory=141 * GIB, bandwidth=3.6e12)
+_B200 = Card(
+    "B200",
+    capability=(10, 0),
+    memory=180 * GIB,
+    products=1494,
+    fp32_products=52,
+    attention={"torch_flash": (335, 322), "cudnn": (1241, 1130), "flash_attention_4": (1613, 1469)},
+    bandwidth=6.0e12,
+    nvlink=600e9,
+    pcie=40e9,
+    peak=2250,
+)
+CARDS = {card.name: card for card in (_A100, _H100, _H200, _B200)}
 
 
 def card_like(capability: Capability) -> Card:
-    """The newest that is no newer, or else the oldest."""
-    older = [card for card in CARDS.values() if capability and card.capability and card.capability <= capability]
-    return max(older, key=lambda card: card.capability or (), default=CARDS["A100"]) if capability else _CPU
+    """Returns the newest listed card that is no newer than `capability`, or else the oldest. None gives a CPU."""
+    if capability is None:
+        return _CPU
+    no_newer = [card for card in CARDS.values() if card.capability and card.capability <= capability]
+    return max(no_newer, key=lambda card: card.capability or (), default=_A100)
 
 
 def card_named(device_name: str) -> Card | None:
-    """The card behind a name such as "NVIDIA H100 80GB HBM3"."""
-    return next((CARDS[word] for word in re.findall(r"\w+", device_name.upper()) if word in CARDS), None)
+    """Returns the listed card behind a name such as "NVIDIA H100 80GB HBM3", if there is one."""
+    for word in re.findall(r"\w+", device_name.upper()):
+        if word in CARDS:
+            return CARDS[word]
+    return None

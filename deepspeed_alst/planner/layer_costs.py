@@ -1,4 +1,8 @@
-"""The memory and work of one kind of decoder layer at any length. The formulas follow `tiling/`."""
+"""Predicts the memory and work of one kind of decoder layer at any length. The formulas follow `tiling/`.
+
+They are exact for the usual layers, whose exchange points are attention, a mixer, or a mixer and then attention. For
+any other layer that runs in tiles they are upper bounds.
+"""
 
 import functools
 import math
@@ -7,54 +11,89 @@ from typing import NamedTuple
 from deepspeed_alst.activations.plan import Tiling
 from deepspeed_alst.config import Settings
 from deepspeed_alst.planner.attention_costs import AttentionCosts
+from deepspeed_alst.planner.common import gradient_sum_bytes, gradient_sum_work
 from deepspeed_alst.planner.ledger import Counts
-from deepspeed_alst.planner.profile import LayerProfile, MixerProfile, TileProfile
+from deepspeed_alst.planner.mixer_costs import MixerCosts
+from deepspeed_alst.planner.profile import AttentionShape, LayerProfile, MixerProfile
 from deepspeed_alst.tiling.tiles import tile_tokens
 
-_FP32 = 4
+_USUAL_POINTS: tuple[list[type], ...] = ([], [AttentionShape], [MixerProfile], [MixerProfile, AttentionShape])
 
 
 class LayerWork(NamedTuple):
-    """What the parts of a layer's step cost."""
+    """`LayerWork` holds the parts from which a layer's work under any plan is added up."""
 
     with_graph: Counts  # forward and backward, if nothing is recomputed
-    checkpointed: Counts  # the same, with the rerun in backward
+    checkpointed: Counts  # forward and backward, with the rerun in backward
     rerun: Counts  # one more forward, given attention's output
     attention: Counts  # what computing that output again adds
-    projections: Counts  # what a rerun that attends adds to both. Backward runs these anyway.
+    projections: Counts  # what a rerun that attends adds to `rerun` and `attention`. Backward runs these anyway.
+
+
+class _PointWork(NamedTuple):
+    """`_PointWork` holds the work of all of a layer's exchange points, without the token-wise code around them."""
+
+    forward: Counts
+    backward: Counts
+    mixer_reruns: Counts  # what a checkpointed layer adds to `backward`
 
 
 class LayerCosts:
-    """Sizes are in bytes, for `length` tokens in `rows` documents. A mixer's output counts as attention's."""
+    """`LayerCosts` are those of `length` tokens in `documents` documents, on one rank. Sizes are in bytes.
 
-    def __init__(self, layer: LayerProfile, settings: Settings, length: int, rows: int, itemsize: int, on_cpu: bool):
-        self._layer, self._settings, self._length, self._item, self._on_cpu = layer, settings, length, itemsize, on_cpu
+    "Attention's output" means the outputs of all the layer's exchange points, as a plan keeps or drops them together.
+    """
+
+    def __init__(
+        self, layer: LayerProfile, settings: Settings, length: int, documents: int, itemsize: int, on_cpu: bool
+    ) -> None:
+        self._layer = layer
+        self._settings = settings
+        self._itemsize = itemsize
+        self._on_cpu = on_cpu
         self._shard = length // settings.size
-        self._attention = [AttentionCosts(shape, settings, length, rows) for shape in layer.attention]
+        self._attention = [AttentionCosts(shape, settings, length, documents) for shape in layer.attention]
+        self._mixers = [MixerCosts(mixer, settings, length, layer.hidden_bytes, itemsize) for mixer in layer.mixers]
+        has_usual_points = [type(point) for point in layer.exchange_points] in _USUAL_POINTS
+        self._uses_bounds = layer.runs_in_tiles and not has_usual_points
+
         self.trains = layer.trains
         self.input = self._shard * layer.hidden_bytes
-        self.weight_gradients = itemsize * (
-            layer.tile.trained_weights + sum(mixer.tile.trained_weights for mixer in layer.mixers)
-        )
-        self.peak, self.work = functools.cache(self._peak), functools.cache(self._work)
+        trained_weights = layer.tile.trained_weights + sum(mixer.profile.trained_weights for mixer in self._mixers)
+        self.weight_gradients = itemsize * trained_weights
+        # A search asks the same questions many times.
         self.attention_output = functools.cache(self._attention_output)
         self.graph = functools.cache(self._graph)
+        self.peak = functools.cache(self._peak)
+        self.work = functools.cache(self._work)
 
     def tile(self, tiling: Tiling) -> int:
-        """Returns the tokens of one tile."""
-        tokens = tile_tokens(tiling.layer, self._shard, self._layer.widest_bytes, self._on_cpu, tiling.shrink[0])
+        """Returns the number of tokens in one tile."""
+        layer_shrink, _ = tiling.shrink
+        tokens = tile_tokens(tiling.layer, self._shard, self._layer.widest_bytes, self._on_cpu, layer_shrink)
         return min(tokens, self._shard)
 
     def draws_same_masks_in_graph(self, tiling: Tiling) -> bool:
-        """Tells whether the layer's dropout masks stay the same if it keeps its graph, as one tile."""
-        return self._layer.runs_in_tiles and not self._layer.mixers and self.tile(tiling) == self._shard
+        """Tells whether the layer's dropout masks are sure to stay the same if it keeps its graph, as one tile."""
+        if not self._layer.runs_in_tiles or self._mixers or len(self._attention) > 1:
+            return False
+        return self.tile(tiling) == self._shard
+
+    def fetched_ahead(self, earlier: "LayerCosts", tiling: Tiling) -> float:
+        """Returns what has come back from the host for the `earlier` layer, while this layer is at its peak."""
+        if self._uses_bounds or earlier._uses_bounds:
+            return earlier.input + max(earlier.input, earlier.attention_output(tiling))
+        if self._attention and self._layer.runs_in_tiles:
+            # Attention's output is fetched only once the gradient of this layer's own is gone.
+            return earlier.input
+        return 2 * earlier.input
 
     def _attention_output(self, tiling: Tiling) -> float:
         """Returns what a checkpointed layer can keep beside its input."""
         if not self._layer.runs_in_tiles:
             return 0
-        mixed = sum(self.input + self._states(mixer, tiling) for mixer in self._layer.mixers)
-        return mixed + sum(call.output + call.lse for call in self._attention)
+        of_mixers = sum(mixer.output + mixer.states(self.tile(tiling)) for mixer in self._mixers)
+        return of_mixers + sum(call.output + call.lse for call in self._attention)
 
     def _graph(self, tiling: Tiling, tiles_mlp: bool) -> float:
         """Returns what the layer holds until backward if it keeps its autograd graph, its input included."""
@@ -63,12 +102,13 @@ class LayerCosts:
             held -= self._layer.saved_by_mlp(self._shard)
         if not self._settings.activation_checkpointing:  # Its input is not copied then.
             held -= self.input
-        return held + sum(self._held_by_mixer(mixer, tiling, tiles_mlp) for mixer in self._layer.mixers)
+        return held + sum(mixer.held(self.tile(tiling), reruns=tiles_mlp) for mixer in self._mixers)
 
     def _peak(self, tiling: Tiling, keeps_graph: bool, has_attention: bool) -> float:
-        """Returns the most that the layer's backward holds, with all that the layer itself has kept."""
-        if not self.trains:  # Only forward runs, which takes no more than that.
-            has_attention = False
+        """Returns the most that the layer's backward holds, with all that the layer itself has kept.
+
+        `has_attention` says whether attention's output is stored when that backward begins.
+        """
         tiles_mlp = bool(self._settings.tiled_mlp)
         if not self._settings.activation_checkpointing:
             return self._peak_of_whole(tiling, tiles_mlp) - self.input
@@ -76,147 +116,163 @@ class LayerCosts:
             return self._peak_of_whole(tiling, tiles_mlp=False)
         if not self._layer.runs_in_tiles:
             return self._peak_of_whole(tiling, tiles_mlp)
-        return self._peak_in_tiles(tiling, has_attention)
+        if self._uses_bounds:
+            return self._peak_bound(tiling)
+        # A layer that backward does not reach only runs forward, which takes no more than a backward that attends.
+        return self._peak_in_tiles(tiling, has_attention and self.trains)
 
     def _peak_in_tiles(self, tiling: Tiling, has_attention: bool) -> float:
+        """Returns the peak of a checkpointed layer with the usual exchange points."""
         profile, tile = self._layer.tile, self.tile(tiling)
-        has_several = tile < self._shard
-        held = 2 * self.input + self._sums(profile, has_several)  # The incoming gradient becomes the outgoing one.
-        most = profile.peak(tile)
-        for call in self._attention:
-            kept = call.lse + (call.output if has_attention else 0)
-            spread, buffers = call.qkv + call.gradient, call.exchange_buffers(tile / self._shard)
-            if has_several:
-                in_tiles = most + spread + buffers
-            else:
-                in_tiles = most + (0 if has_attention else spread)
-            # Gradients come back into new tensors, and the next tile's are already under way.
-            returning = call.qkv * tile / self._shard + buffers * (2 if has_several else 1)
-            in_attention = profile.at_exchange(tile) + spread + max(returning, call.workspace(tiling.head_chunks))
-            most = kept + max(in_tiles, in_attention)
-        for mixer in self._layer.mixers:
+        has_several_tiles = tile < self._shard
+        held = 2 * self.input  # These are the input and the incoming gradient, which becomes the outgoing one.
+        if has_several_tiles:
+            held += gradient_sum_bytes(profile)
+        working = profile.peak(tile)
+
+        if self._attention:
+            (call,) = self._attention
+            in_tiles = working
+            if has_several_tiles:
+                in_tiles = working + (call.qkv + call.gradient) + call.exchange_buffers(tile / self._shard)
+            elif not has_attention:
+                in_tiles = working + (call.qkv + call.gradient)
+            kept = call.lse + call.output if has_attention else call.lse
+            working = kept + max(in_tiles, self._peak_in_attention(call, tiling))
+
+        if self._mixers:
+            (mixer,) = self._mixers
             # Its output and that one's gradient are whole, and then its input takes the place of the output.
-            held += self._states(mixer, tiling) + (3 if has_attention else 2) * self.input
-            if has_several:
-                held += self._sums(mixer.tile, has_several)
-            else:
-                held += self._item * profile.trained_weights
-            most = max(most - (self.input if has_attention else 0), self._mixer_peak(mixer, tiling, reruns=True))
-        return held + most
+            held += mixer.states(tile) + 2 * self.input
+            if has_attention:  # The stored output stays during the mixer's backward too.
+                held += self.input
+                working -= self.input
+            if has_several_tiles:
+                held += gradient_sum_bytes(mixer.profile)
+            else:  # The single tile's weight gradients wait for the mixer's backward.
+                held += self._itemsize * profile.trained_weights
+            working = max(working, mixer.tile_peak(tile, tiling.keeps_products))
+        return held + working
+
+    def _peak_in_attention(self, call: AttentionCosts, tiling: Tiling) -> float:
+        """Returns what a layer in tiles works with during attention's backward, and while its gradients return."""
+        tile = self.tile(tiling)
+        buffers = call.exchange_buffers(tile / self._shard)
+        if tile < self._shard:  # The next tile's gradients are already under way.
+            buffers *= 2
+        returning = call.qkv * tile / self._shard + buffers  # Gradients come back into new tensors.
+        in_head_layout = call.qkv + call.gradient
+        return self._layer.tile.at_exchange(tile) + in_head_layout + max(returning, call.workspace(tiling.head_chunks))
+
+    def _peak_bound(self, tiling: Tiling) -> float:
+        """Returns an upper bound on the peak of a checkpointed layer with any exchange points.
+
+        Every point's output and that output's gradient are taken to last through the layer's backward, whether the
+        outputs were stored or recomputed. Only one point at a time holds its inputs and their gradients.
+        """
+        profile, tile = self._layer.tile, self.tile(tiling)
+        held = 3 * self.input + gradient_sum_bytes(profile)  # These are the input and the two gradients.
+        held += 2 * self.attention_output(tiling)
+        held += sum(gradient_sum_bytes(mixer.profile) for mixer in self._mixers)
+        working = []
+        for call in self._attention:
+            in_tiles = profile.peak(tile) + call.qkv + call.gradient + 2 * call.exchange_buffers(tile / self._shard)
+            working.append(max(in_tiles, self._peak_in_attention(call, tiling)))
+        for mixer in self._mixers:
+            working.append(2 * mixer.arguments + max(profile.peak(tile), mixer.tile_peak(tile, tiling.keeps_products)))
+        return held + max(working)
 
     def _peak_of_whole(self, tiling: Tiling, tiles_mlp: bool) -> float:
-        """Covers a layer whose own code runs on the whole shard at once."""
-        layer, shard, tile = self._layer, self._shard, self.tile(tiling)
+        """Returns the peak of a layer whose own code runs on the whole shard at once."""
+        profile, shard, tile = self._layer.tile, self._shard, self.tile(tiling)
         if tiles_mlp:
-            saved = layer.tile.saved(shard) - layer.saved_by_mlp(shard)
-            most = saved + self.input + layer.tile.peak(tile) + self._sums(layer.tile, tile < shard)
+            saved = profile.saved(shard) - self._layer.saved_by_mlp(shard)
+            working = saved + self.input + profile.peak(tile)
+            if tile < shard:
+                working += gradient_sum_bytes(profile)
         else:
-            most = layer.tile.peak(shard)
-        at_exchange = layer.tile.at_exchange(shard)
+            working = profile.peak(shard)
+
+        at_exchange = profile.at_exchange(shard)
         for call in self._attention:
             exchanging = max(call.qkv + call.exchange_buffers(1) - call.gradient, call.workspace(tiling.head_chunks))
-            most = max(most, at_exchange + call.qkv + call.gradient + exchanging)
+            working = max(working, at_exchange + call.qkv + call.gradient + exchanging)
         held = 2 * self.input + sum(call.lse for call in self._attention)
-        for mixer in layer.mixers:
-            held += self._held_by_mixer(mixer, tiling, tiles_mlp)
-            if not mixer.is_sharded:
-                working = mixer.tile.peak(self._length) - mixer.tile.saved(self._length)
-                working += 2 * self._length * layer.hidden_bytes
-            elif tiles_mlp:
-                working = self._mixer_peak(mixer, tiling, reruns=True)
-            else:
-                working = self._mixer_peak(mixer, tiling, reruns=False) - mixer.tile.saved(tile)
-            most = max(most, at_exchange + self.input + working + self._sums(mixer.tile, True))
-        return held + most
-
-    def _held_by_mixer(self, mixer: MixerProfile, tiling: Tiling, reruns: bool) -> float:
-        if not mixer.is_sharded:
-            return mixer.tile.saved(self._length) + self._length * self._layer.hidden_bytes
-        held = self.input + self._states(mixer, tiling)
-        if not reruns:
-            tiles = self._mixer_tiles(tiling)
-            held += tiles * mixer.tile.saved(self._shard / tiles)
-        return held
-
-    def _mixer_peak(self, mixer: MixerProfile, tiling: Tiling, reruns: bool) -> float:
-        tile = self.tile(tiling)
-        peak = mixer.tile.peak(tile) + 4 * mixer.state_bytes
-        if self._settings.size > 1:
-            # All ranks' summaries are gathered. A transition is at most as large as a state.
-            peak += 4 * self._settings.size * min(self._settings.ring_size, 2) * mixer.state_bytes
-            if reruns and tiling.keeps_products:
-                peak += mixer.tile.projected(self._shard - tile)
-        return peak
-
-    def _mixer_tiles(self, tiling: Tiling) -> int:
-        """A run of tokens whose document goes on in the next rank ends in a short tile of its own."""
-        short_tiles = 0 if self._settings.size == 1 else 3 if self._settings.ring_size > 1 else 1
-        return math.ceil(self._shard / self.tile(tiling)) + short_tiles
-
-    def _states(self, mixer: MixerProfile, tiling: Tiling) -> float:
-        transitions = min(self._settings.ring_size, 2) if self._settings.size > 1 else 0
-        return (self._mixer_tiles(tiling) + transitions) * mixer.state_bytes
-
-    @staticmethod
-    def _sums(profile: TileProfile, has_several: bool) -> float:
-        """Returns the size of the fp32 sums of weight gradients, which a single tile does without."""
-        return _FP32 * profile.trained_weights if has_several else 0
+        for mixer in self._mixers:
+            held += mixer.held(tile, reruns=tiles_mlp)
+            in_mixer = mixer.peak_beyond_held(tile, reruns=tiles_mlp, keeps_products=tiling.keeps_products)
+            working = max(working, at_exchange + self.input + in_mixer + gradient_sum_bytes(mixer.profile))
+        return held + working
 
     def _work(self, tiling: Tiling) -> LayerWork:
-        layer, shard, tile = self._layer, self._shard, self.tile(tiling)
-        profile, tiles = layer.tile, math.ceil(shard / tile)
-        attention, backward = Counts(), Counts()
+        """Returns the layer's work by part."""
+        profile, skipped = self._layer.tile, self._layer.skipped
+        shard, tile = self._shard, self.tile(tiling)
+        tiles = math.ceil(shard / tile)
+        points = self._point_work(tile)
+        forward = profile.forward(shard, tiles)
+
+        with_graph = points.forward.copy().add(profile.forward(shard, 1))
+        checkpointed = points.forward.copy().add(forward)
+        recomputed = points.mixer_reruns  # what backward runs again beside `forward`
+        if not self._layer.runs_in_tiles:
+            recomputed.add(points.forward)
+        elif self._uses_bounds:
+            # Forward runs the tiles up to each point. Backward does so twice: for the point's inputs, and for their
+            # gradients. Each of those last runs but the first point's may go back through the whole layer.
+            runs_to_points = self._runs_to_points_bound(tiles)
+            later_points = len(self._layer.exchange_points) - 1
+            checkpointed.add(runs_to_points)
+            recomputed.add(runs_to_points, 2).add(profile.backward(shard, tiles), later_points)
+            recomputed.add(gradient_sum_work(profile, tiles + 1, self._itemsize), later_points)
+        elif self._attention or self._mixers:
+            # All tiles but one stop at attention first. A mixer's input is made by all of them.
+            stopped_tokens, stopped_tiles = (shard, tiles) if self._mixers else (shard - tile, tiles - 1)
+            projecting = profile.up_to_exchange(stopped_tokens, stopped_tiles)
+            checkpointed.add(projecting).add(self._products(skipped.feeds_attention), -stopped_tokens)
+            recomputed.add(projecting).add(self._products(skipped.ends_projection), -stopped_tokens)
+
+        if self.trains:
+            with_graph.add(points.backward).add(profile.backward(shard, 1))
+            checkpointed.add(points.backward).add(profile.backward(shard, tiles)).add(recomputed).add(forward)
+            if not self._uses_bounds:
+                checkpointed.add(self._products(skipped.ends_layer), -shard)
+            checkpointed.add(gradient_sum_work(profile, tiles, self._itemsize))
+
+        if not self._layer.runs_in_tiles:  # It has no separate attention output, so every rerun attends.
+            rerun, attention, projections = forward.add(points.forward), Counts(), Counts()
+        elif self._uses_bounds:
+            rerun, attention, projections = forward, points.forward.add(runs_to_points), Counts()
+        else:
+            projections = self._products(skipped.feeds_attention * shard)
+            attention = points.forward.add(profile.up_to_exchange(shard, tiles)).add(projections, -1)
+            rerun = forward.add(projections, -1)
+        return LayerWork(with_graph, checkpointed, rerun, attention, projections)
+
+    def _point_work(self, tile: int) -> _PointWork:
+        work = _PointWork(forward=Counts(), backward=Counts(), mixer_reruns=Counts())
         for call in self._attention:
-            attention.add(call.forward())
-            backward.add(call.backward())
-        recomputed = Counts()
-        for mixer in layer.mixers:
-            forward_once, mixer_backward = self._mixer_work(mixer, tiling)
+            work.forward.add(call.forward())
+            work.backward.add(call.backward())
+        for mixer in self._mixers:
+            forward, backward = mixer.forward(tile), mixer.backward(tile)
             # Where a document spans ranks, the scans run once more in each direction. The GEMMs do not.
             if mixer.is_sharded and self._settings.size > 1:
-                attention.add(forward_once.without_products(self._item))
-                backward.add(mixer_backward.without_products(self._item))
-            attention.add(forward_once)
-            backward.add(mixer_backward)
-            recomputed.add(forward_once)
+                work.forward.add(forward.without_products(self._itemsize))
+                work.backward.add(backward.without_products(self._itemsize))
+            work.forward.add(forward)
+            work.backward.add(backward)
+            work.mixer_reruns.add(forward)
+        return work
 
-        with_graph = Counts().add(attention).add(profile.forward(shard, 1))
-        forward = profile.forward(shard, tiles)
-        checkpointed = Counts().add(attention).add(forward)
-        if layer.runs_in_tiles and (self._attention or layer.mixers):
-            # All tiles but one stop at attention first. A mixer's input is made by all of them.
-            stopped, calls = (shard, tiles) if layer.mixers else (shard - tile, tiles - 1)
-            projecting = profile.up_to_exchange(stopped, calls)
-            checkpointed.add(projecting).add(self._products(layer.skipped.feeds_attention), -stopped)
-            recomputed.add(projecting).add(self._products(layer.skipped.ends_projection), -stopped)
-        elif not layer.runs_in_tiles:
-            recomputed.add(attention)
-        if self.trains:
-            with_graph.add(backward).add(profile.backward(shard, 1))
-            checkpointed.add(backward).add(profile.backward(shard, tiles)).add(recomputed).add(forward)
-            checkpointed.add(self._products(layer.skipped.ends_layer), -shard)
-            checkpointed.add(summing(profile, tiles, self._item))
+    def _runs_to_points_bound(self, tiles: int) -> Counts:
+        """Returns an upper bound on the work of running all tiles up to each exchange point in turn.
 
-        if not layer.runs_in_tiles:
-            return LayerWork(with_graph, checkpointed, forward.add(attention), Counts(), Counts())
-        projections = self._products(layer.skipped.feeds_attention * shard)
-        attention.add(profile.up_to_exchange(shard, tiles)).add(projections, -1)
-        return LayerWork(with_graph, checkpointed, forward.add(projections, -1), attention, projections)
-
-    def _mixer_work(self, mixer: MixerProfile, tiling: Tiling) -> tuple[Counts, Counts]:
-        """Returns one run of its forward, and its backward."""
-        if not mixer.is_sharded:
-            return mixer.tile.forward(self._length, 1), mixer.tile.backward(self._length, 1)
-        tiles = self._mixer_tiles(tiling)
-        backward = mixer.tile.backward(self._shard, tiles).add(summing(mixer.tile, tiles, self._item))
-        return mixer.tile.forward(self._shard, tiles), backward
+        The code before the first point is measured. A run up to a later point counts as a run of the whole layer.
+        """
+        profile = self._layer.tile
+        later_points = len(self._layer.exchange_points) - 1
+        return profile.up_to_exchange(self._shard, tiles).add(profile.forward(self._shard, tiles), later_points)
 
     def _products(self, flops: float) -> Counts:
-        return Counts.of_products(flops, self._item)
-
-
-def summing(profile: TileProfile, tiles: int, itemsize: int) -> Counts:
-    """Returns the work of adding the tiles' weight gradients to their fp32 sums."""
-    if tiles == 1:
-        return Counts()
-    return Counts(bytes_moved=tiles * profile.trained_weights * (2 * _FP32 + itemsize))
+        return Counts.of_products(flops, self._itemsize)

@@ -1,9 +1,9 @@
-"""Measuring one decoder layer, with attention and its mixers taken out and described on their own."""
+"""Measures one decoder layer. Its attention and its mixers are taken out, and described on their own."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -18,136 +18,186 @@ from deepspeed_alst.models.intercept.mixers import intercept_recurrences, sharde
 from deepspeed_alst.models.intercept.norms import FusedNorms
 from deepspeed_alst.models.intercept.recorded import unrecorded
 from deepspeed_alst.models.structure.parts import Parts, mlps_of
-from deepspeed_alst.planner.meta import MetaLedger
+from deepspeed_alst.planner.meta import MetaLedger, ResultCache
 from deepspeed_alst.planner.profile import AttentionShape, LayerProfile, Line, MixerProfile, SkippedProducts
-from deepspeed_alst.planner.sampling import Sample
+from deepspeed_alst.planner.sampling import TileRun
 from deepspeed_alst.recurrence.base import Recurrence
 from deepspeed_alst.tiling.functions import widest
 from deepspeed_alst.tiling.trace import trace_layer
-from deepspeed_alst.trees import tensors_in, with_tensors
+from deepspeed_alst.trees import tensors_in, token_dim, with_tensors
 from deepspeed_alst.upstream.patching import patch_attribute
 
 
 @dataclass(frozen=True)
-class Setting:
-    """What all measurements of one model share. `layouts` is the `MetaLedger`'s cache."""
+class MeasureContext:
+    """A `MeasureContext` holds what all measurements of one model share."""
 
     parts: Parts
-    capability: Capability
+    capability: Capability  # of the GPU that the job runs on, or None for a CPU
     kernels: KernelChoice
     gathers_mixers: bool
-    fused_scans: bool
-    layouts: dict[Hashable, Any]
+    fused_scans: bool  # If it is true, a scan runs its Triton package's code, where that is installed.
+    cache: ResultCache = field(default_factory=dict)
 
 
-class LayerSample:
-    """One layer at one length. `call(args, kwargs)` runs it, and `result` is what that returned."""
+class LayerRun:
+    """A `LayerRun` measures one layer on `tokens` tokens. Two runs give a `LayerProfile`.
 
-    def __init__(self, setting: Setting, layer: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> None:
-        self._setting, self._layer, self._call, self._inputs = setting, layer, call, (args, kwargs)
-        self._is_sharded = sharded_mixers([layer], setting.gathers_mixers)
-        inside_mixers = {weight for mixer in self._is_sharded for weight in mixer.parameters()}
-        self._tile = Sample([weight for weight in layer.parameters() if weight not in inside_mixers], setting.layouts)
-        self._norms = FusedNorms(_FusedRmsNorm.apply).forwards_in(layer) if setting.capability else {}
-        self._attention: list[AttentionShape] = []
-        self._mixers: dict[nn.Module, _MixerSample] = {}
-        self._saved_by_mlp, self._mixer_comes_late = 0, False
-        with ExitStack() as stack:
-            for mlp in mlps_of(layer):
-                stack.enter_context(patch_attribute(mlp, "forward", functools.partial(self._run_mlp, mlp.forward)))
-            self.result = self._tile.run(functools.partial(self._run, self._attend, self._mix), args, kwargs)
-
-    def profile_with(self, long: "LayerSample") -> LayerProfile:
-        """Joins this run, at the short length, with the one at the long length."""
-        first, hidden = tensors_in(self.result)[0], tensors_in(self._inputs)[0]
-        mixers = [sample.profile_with(long._mixers[mixer]) for mixer, sample in self._mixers.items()]
-        has_one_of_each = len(self._attention) <= 1 and len(mixers) <= 1 and not self._mixer_comes_late
-        return LayerProfile(
-            tile=self._tile.profile_with(long._tile),
-            hidden_bytes=Line.through(hidden.nbytes, tensors_in(long._inputs)[0].nbytes).per_token,
-            widest_bytes=widest(self._layer) * hidden.itemsize,
-            saved_by_mlp=Line.through(self._saved_by_mlp, long._saved_by_mlp),
-            attention=self._attention,
-            mixers=mixers,
-            skipped=self._skipped_products(),
-            runs_in_tiles=has_one_of_each and all(self._is_sharded.values()),
-            trains=first.requires_grad,
-        )
-
-    def _run(self, attend: Attend, mix: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        with ExitStack() as stack:
-            stack.enter_context(intercept_attention(self._setting.parts.configs, AttentionRoute(attend)))
-            for mixer in self._is_sharded:
-                stack.enter_context(patch_attribute(mixer, "forward", functools.partial(mix, mixer, mixer.forward)))
-            for norm, fused in self._norms.items():
-                stack.enter_context(patch_attribute(norm, "forward", fused))
-            return self._call(args, kwargs)
-
-    def _run_mlp(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        before = self._tile.ledger.live
-        result = forward(*args, **kwargs)
-        self._saved_by_mlp += self._tile.ledger.live - before - tensors_in(result)[0].nbytes
-        return result
-
-    def _attend(self, call: AttentionCall) -> Tensor:
-        q, k, v, _, softmax, mask = call
-        capability = self._setting.capability
-        problem = Problem(capability, q.dtype, q.shape[2], v.shape[2], bool(softmax.softcap), bool(softmax.dropout))
-        kernels = self._setting.kernels(problem, 1, q.device)
-        long_kernel = kernels.long.name if kernels.long else None
-        height = row_height(kernels.limit, mask.window, kernels.general.varlen)
-        self._attention.append(AttentionShape(len(q), len(k), problem, mask, kernels.general.name, long_kernel, height))
-        return self._tile.exchange((q, k, v), empty_token_major(v, len(q), q.shape[1], v.shape[2]), saves=True)
-
-    def _mix(self, mixer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self._mixer_comes_late |= bool(self._attention)
-        self._mixers[mixer] = _MixerSample(self._setting, mixer, self._is_sharded[mixer], forward, args, kwargs)
-        return self._mixed(mixer, forward, *args, **kwargs)
-
-    def _mixed(self, mixer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Stands in for a mixer that has been measured."""
-        result, hidden = self._mixers[mixer].result, tensors_in((args, kwargs))[0]
-        first, *others = tensors_in(result)
-        trained = hidden if hidden.requires_grad else hidden.detach().requires_grad_(first.requires_grad)
-        mixed = self._tile.exchange([trained], torch.empty_like(first), saves=False)
-        return with_tensors(result, [mixed, *(other.detach() for other in others)])
-
-    def _skipped_products(self) -> SkippedProducts:
-        with MetaLedger(self._setting.layouts), unrecorded():
-            trace = trace_layer(self._layer, self._run_traced, _shaped_output, torch.device("meta"))
-        end = len(trace.sites)
-        feeds = set(trace.unused(values_at=[end]))
-        ends = set(trace.unused(graph_to=range(end + 1)))
-        before = {linear for linear in trace.linears if end and linear in trace.feeding[0]}
-        return SkippedProducts(
-            _flops(feeds & before), _flops(ends & before), _flops(set(trace.unused(graph_to=[end])) - before)
-        )
-
-    def _run_traced(self, exchange: Any) -> Any:
-        return self._run(functools.partial(exchange, None), self._mixed, *self._inputs)
-
-
-def _shaped_output(site: Any, call: AttentionCall) -> Tensor:
-    return call.v.new_ones(len(call.q), call.q.shape[1], call.v.shape[2])
-
-
-class _MixerSample:
-    """One mixer at one length, with the scans that its model calls."""
+    `call(args, kwargs)` runs the layer, and `result` is what that returned.
+    """
 
     def __init__(
-        self, setting: Setting, mixer: nn.Module, is_sharded: bool, forward: Callable[..., Any], args: Any, kwargs: Any
+        self, context: MeasureContext, layer: nn.Module, tokens: int, call: Callable[..., Any], args: Any, kwargs: Any
     ) -> None:
-        self._tile, self._is_sharded = Sample(list(mixer.parameters()), setting.layouts), is_sharded
+        self._context = context
+        self._layer = layer
+        self._tokens = tokens
+        self._call = functools.partial(call, args, kwargs)
+        self._hidden = tensors_in((args, kwargs))[0]
+        self._is_sharded = sharded_mixers([layer], context.gathers_mixers)
+        self._fused_norms = FusedNorms(_FusedRmsNorm.apply).forwards_in(layer) if context.capability else {}
+        self._exchange_points: list[AttentionShape | _MixerRun] = []
+        self._mixer_results: dict[nn.Module, Any] = {}
+        self._saved_by_mlp = 0
+
+        mixer_weights = {weight for mixer in self._is_sharded for weight in mixer.parameters()}
+        self._tile = TileRun([weight for weight in layer.parameters() if weight not in mixer_weights], context.cache)
+
+        def run(args: Any, kwargs: Any) -> Any:
+            with self._intercepted(self._describe_attention, self._measure_mixer):
+                return call(args, kwargs)
+
+        with ExitStack() as stack:
+            for mlp in mlps_of(layer):
+                stack.enter_context(patch_attribute(mlp, "forward", functools.partial(self._measure_mlp, mlp.forward)))
+            self.result = self._tile.run(run, args, kwargs)
+
+    def profile_with(self, long: "LayerRun") -> LayerProfile:
+        """Joins this run, at the short length, with the one at the long length."""
+        exchange_points: list[AttentionShape | MixerProfile] = []
+        runs_in_tiles = all(self._is_sharded.values())
+        for point, long_point in zip(self._exchange_points, long._exchange_points, strict=True):
+            if isinstance(point, _MixerRun):
+                assert isinstance(long_point, _MixerRun)
+                exchange_points.append(point.profile_with(long_point))
+                runs_in_tiles = runs_in_tiles and point.has_per_token_arguments
+            else:
+                exchange_points.append(point)
+        return LayerProfile(
+            tile=self._tile.profile_with(long._tile),
+            hidden_bytes=Line.through(self._hidden.nbytes, long._hidden.nbytes).per_token,
+            widest_bytes=widest(self._layer) * self._hidden.itemsize,
+            saved_by_mlp=Line.through(self._saved_by_mlp, long._saved_by_mlp),
+            exchange_points=exchange_points,
+            skipped=self._skipped_products(),
+            runs_in_tiles=runs_in_tiles,
+            trains=tensors_in(self.result)[0].requires_grad,
+        )
+
+    @contextmanager
+    def _intercepted(self, attend: Attend, mix: Callable[..., Any]) -> Iterator[None]:
+        """Inside the block, attention goes to `attend`, and a mixer's call to `mix(mixer, forward, *args)`."""
+        with ExitStack() as stack:
+            stack.enter_context(intercept_attention(self._context.parts.configs, AttentionRoute(attend)))
+            for mixer in self._is_sharded:
+                stack.enter_context(patch_attribute(mixer, "forward", functools.partial(mix, mixer, mixer.forward)))
+            for norm, fused_forward in self._fused_norms.items():
+                stack.enter_context(patch_attribute(norm, "forward", fused_forward))
+            yield
+
+    def _measure_mlp(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        live_before = self._tile.ledger.live
+        result = forward(*args, **kwargs)
+        self._saved_by_mlp += self._tile.ledger.live - live_before - tensors_in(result)[0].nbytes
+        return result
+
+    def _describe_attention(self, call: AttentionCall) -> Tensor:
+        """Notes the call's shape, and returns a stand-in for its `[heads, tokens, value_dim]` output."""
+        q, k, v = call.q, call.k, call.v
+        heads, tokens, key_dim = q.shape
+        value_dim = v.shape[2]
+        has_softcap, has_dropout = bool(call.softmax.softcap), bool(call.softmax.dropout)
+        problem = Problem(self._context.capability, q.dtype, key_dim, value_dim, has_softcap, has_dropout)
+        kernels = self._context.kernels(problem, 1, q.device)
+        shape = AttentionShape(
+            heads=heads,
+            kv_heads=len(k),
+            problem=problem,
+            mask=call.mask,
+            general_kernel=kernels.general.name,
+            long_kernel=kernels.long.name if kernels.long else None,
+            block_height=row_height(kernels.limit, call.mask.window, kernels.general.varlen),
+        )
+        self._exchange_points.append(shape)
+        return self._tile.exchange((q, k, v), empty_token_major(v, heads, tokens, value_dim), saves=True)
+
+    def _measure_mixer(self, mixer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        mixer_run = _MixerRun(self._context, mixer, self._is_sharded[mixer], self._tokens, forward, args, kwargs)
+        self._exchange_points.append(mixer_run)
+        self._mixer_results[mixer] = mixer_run.result
+        return self._stand_in_for_mixer(mixer, forward, *args, **kwargs)
+
+    def _stand_in_for_mixer(self, mixer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Returns what is shaped like the result of a mixer that has been measured, without running the mixer."""
+        result = self._mixer_results[mixer]
+        output, *other_outputs = tensors_in(result)
+        hidden = tensors_in((args, kwargs))[0]
+        if not hidden.requires_grad:  # The output may still need a gradient, for the mixer's own weights.
+            hidden = hidden.detach().requires_grad_(output.requires_grad)
+        stand_in = self._tile.exchange([hidden], torch.empty_like(output), saves=False)
+        return with_tensors(result, [stand_in, *(other.detach() for other in other_outputs)])
+
+    def _skipped_products(self) -> SkippedProducts:
+        """Traces the layer as a real pass does, to find the GEMMs that its reruns skip."""
+
+        def run(attend: Attend) -> Any:
+            with self._intercepted(attend, self._stand_in_for_mixer):
+                return self._call()
+
+        with MetaLedger(self._context.cache), unrecorded():
+            trace = trace_layer(self._layer, run, torch.device("meta"))
+        return SkippedProducts(
+            feeds_attention=_flops_per_token(trace.feeds_attention),
+            ends_projection=_flops_per_token(trace.ends_projection),
+            ends_layer=_flops_per_token(trace.ends_layer),
+        )
+
+
+class _MixerRun:
+    """A `_MixerRun` measures one call of a mixer at one length, with the scans that the mixer calls."""
+
+    def __init__(
+        self,
+        context: MeasureContext,
+        mixer: nn.Module,
+        is_sharded: bool,
+        tokens: int,
+        forward: Callable[..., Any],
+        args: Any,
+        kwargs: Any,
+    ) -> None:
+        self._tile = TileRun(list(mixer.parameters()), context.cache)
+        self._is_sharded = is_sharded
         self._state_bytes = 0
+        # The arguments themselves are not held, as the layer's ledger would go on counting them.
+        arguments = tensors_in((args, kwargs))
+        self._argument_bytes = sum(tensor.nbytes for tensor in arguments)
+        self.has_per_token_arguments = all(token_dim(tensor, tokens) is not None for tensor in arguments)
         with ExitStack() as stack:
             if is_sharded:
-                stack.enter_context(intercept_recurrences(mixer, self._advance, fused_on_meta=setting.fused_scans))
+                stack.enter_context(intercept_recurrences(mixer, self._advance, fused_on_meta=context.fused_scans))
             self.result = self._tile.run(lambda args, kwargs: forward(*args, **kwargs), args, kwargs)
 
-    def profile_with(self, long: "_MixerSample") -> MixerProfile:
-        return MixerProfile(self._tile.profile_with(long._tile), self._is_sharded, self._state_bytes)
+    def profile_with(self, long: "_MixerRun") -> MixerProfile:
+        return MixerProfile(
+            tile=self._tile.profile_with(long._tile),
+            is_sharded=self._is_sharded,
+            state_bytes=self._state_bytes,
+            argument_bytes=Line.through(self._argument_bytes, long._argument_bytes).per_token,
+        )
 
     def _advance(self, recurrence: Recurrence) -> Tensor:
+        """Runs a convolution or a scan over one document, and notes the size of its state."""
         self._tile.note_exchange()
         output, state = recurrence.over_documents([recurrence.tokens[0].shape[1]], None)
         self._state_bytes += state.nbytes
@@ -165,8 +215,10 @@ class _FusedRmsNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         inputs, weight = ctx.saved_tensors
-        return grad * inputs, None, grad.sum_to_size(weight.shape) if weight.requires_grad else None, None
+        inputs_grad = grad * inputs
+        weight_grad = grad.sum_to_size(weight.shape) if weight.requires_grad else None
+        return inputs_grad, None, weight_grad, None
 
 
-def _flops(linears: Sequence[nn.Linear]) -> float:
+def _flops_per_token(linears: Sequence[nn.Linear]) -> float:
     return sum(2 * linear.weight.numel() for linear in linears)

@@ -1,4 +1,4 @@
-"""What was measured of a model, as functions of the number of tokens. It is plain data that ranks can exchange."""
+"""Holds what was measured of a model, as functions of the number of tokens. Ranks exchange these as plain data."""
 
 import enum
 from collections.abc import Mapping, Sequence
@@ -9,34 +9,42 @@ from deepspeed_alst.attention.sharded import MaskSpec
 from deepspeed_alst.kernels.base import Problem
 from deepspeed_alst.planner.ledger import Counts
 
-SHORT, LONG = 256, 512  # the two lengths that are measured; both hold whole chunks of any scan
+# A model is measured at these two lengths. Both hold whole chunks of any scan.
+SHORT_LENGTH = 256
+LONG_LENGTH = 512
+_LENGTH_DIFFERENCE = LONG_LENGTH - SHORT_LENGTH
 
 
 class Line(NamedTuple):
-    """Bytes that grow linearly with the tokens."""
+    """A `Line` is a number of bytes that grows linearly with the tokens. Call it with a number of tokens."""
 
     fixed: float = 0
     per_token: float = 0
 
     @classmethod
     def through(cls, short: float, long: float) -> "Line":
-        slope = max(long - short, 0) / (LONG - SHORT)
-        return cls(long - slope * LONG, slope)
+        """Returns the line through the bytes that were measured at the short and at the long length."""
+        slope = max(long - short, 0) / _LENGTH_DIFFERENCE
+        return cls(fixed=long - slope * LONG_LENGTH, per_token=slope)
 
     def __call__(self, tokens: float) -> float:
         return max(self.fixed + self.per_token * tokens, 0)
 
 
 class Peak(NamedTuple):
-    """The highest of several lines. Weight gradients decide a small tile's peak, and activations a large one's."""
+    """A `Peak` is the highest of several lines. Call it with a number of tokens.
+
+    One line would not do: weight gradients decide a small tile's peak, and activations a large one's.
+    """
 
     lines: tuple[Line, ...]
 
     @classmethod
     def through(cls, short: Mapping[Any, float], long: Mapping[Any, float]) -> "Peak":
-        """Takes the live bytes at each moment of the two runs."""
-        lines = [Line.through(short[moment], long[moment]) for moment in long if moment in short] or [Line()]
-        highest = {max(lines, key=lambda line: line(2**power)) for power in range(24)}
+        """Returns the peak of two runs, given the live bytes at each moment of the short and of the long one."""
+        lines = [Line.through(short[moment], long[moment]) for moment in long if moment in short]
+        # Only a line that is the highest at some length is kept.
+        highest = {max(lines, key=lambda line: line(2**power), default=Line()) for power in range(24)}
         return cls(tuple(sorted(highest)))
 
     def __call__(self, tokens: float) -> float:
@@ -44,17 +52,19 @@ class Peak(NamedTuple):
 
 
 class Work(NamedTuple):
-    """Counts that have a part for each call, such as launches, and a part for each token."""
+    """`Work` gives a piece of code's `Counts` for any number of tokens, in any number of calls."""
 
-    per_call: Counts
+    per_call: Counts  # such as launches, and reading the weights
     per_token: Counts
 
     @classmethod
     def through(cls, short: Counts, long: Counts) -> "Work":
-        per_token = Counts().add(long, 1 / (LONG - SHORT)).add(short, -1 / (LONG - SHORT))
-        per_call = Counts().add(long).add(per_token, -LONG)
-        # A reference scan has a small part that is quadratic in its chunks, which would make this negative.
-        return cls(Counts(launches=max(per_call.launches, 0), bytes_moved=max(per_call.bytes_moved, 0)), per_token)
+        """Returns the work that fits the counts of one call at the short length and one at the long length."""
+        per_token = Counts().add(long, 1 / _LENGTH_DIFFERENCE).add(short, -1 / _LENGTH_DIFFERENCE)
+        rest = long.copy().add(per_token, -LONG_LENGTH)
+        # A reference scan has a small part that is quadratic in its chunks, which would make the rest negative.
+        per_call = Counts(launches=max(rest.launches, 0), bytes_moved=max(rest.bytes_moved, 0))
+        return cls(per_call, per_token)
 
     def __call__(self, tokens: float, calls: float) -> Counts:
         return Counts().add(self.per_call, calls).add(self.per_token, tokens)
@@ -62,38 +72,44 @@ class Work(NamedTuple):
 
 @dataclass(frozen=True)
 class TileProfile:
-    """Describes token-wise code on one tile. An *exchange* is its call of attention, of a mixer or of a scan."""
+    """A `TileProfile` describes token-wise code that runs on one tile.
+
+    An *exchange point* is a call in that code that needs other tokens: attention, a mixer, or a mixer's scan.
+    """
 
     saved: Line  # what forward leaves for backward, with its result
     peak: Peak  # of forward and backward, with the tile's weight gradients
-    at_exchange: Line  # what is live when backward reaches the exchange
-    projected: Line  # what is live when forward reaches it
+    at_exchange: Line  # the most that is live when backward reaches an exchange point
+    projected: Line  # what is live when forward reaches the first exchange point
     forward: Work
-    up_to_exchange: Work  # the part of `forward` before the exchange
+    up_to_exchange: Work  # the part of `forward` before the first exchange point
     backward: Work
-    trained_weights: int
+    trained_weights: int  # a number of elements
 
 
 class AttentionShape(NamedTuple):
-    """Describes one call of attention, with the back ends that are expected to run it."""
+    """An `AttentionShape` describes one call of attention, with the back ends that are expected to run it."""
 
     heads: int
     kv_heads: int
     problem: Problem
     mask: MaskSpec
     general_kernel: str
-    long_kernel: str | None
+    long_kernel: str | None  # the back end for long blocks without a window, if that is another
     block_height: int  # the most queries in one call of a kernel
 
 
 class MixerProfile(NamedTuple):
+    """A `MixerProfile` describes one call of a mixer."""
+
     tile: TileProfile
-    is_sharded: bool
-    state_bytes: int  # of all its recurrences, at a tile's border
+    is_sharded: bool  # Otherwise it runs on the gathered sequence.
+    state_bytes: int  # of all its recurrences, at one border between tiles
+    argument_bytes: float  # of all its tensor arguments, for one token
 
 
 class SkippedProducts(NamedTuple):
-    """The FLOPs for each token of the GEMMs that a `LayerTrace` lets reruns skip."""
+    """Holds the FLOPs for each token of the GEMMs that reruns skip. The fields are those of `LayerTrace`."""
 
     feeds_attention: float = 0
     ends_projection: float = 0
@@ -102,21 +118,32 @@ class SkippedProducts(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class LayerProfile:
-    """Describes one kind of decoder layer. Its `tile` leaves out attention's kernels and the mixers."""
+    """A `LayerProfile` describes one kind of decoder layer. Its `tile` leaves out attention's kernels and the mixers.
+
+    The layer `runs_in_tiles` with any number of exchange points in any order, unless one is a gathered mixer or a
+    mixer whose arguments are not per token. Then it runs on the whole shard, and only its MLP and its mixers are tiled.
+    """
 
     tile: TileProfile
     hidden_bytes: float  # of one token of its input
     widest_bytes: int  # of one token of its widest activation, which sizes its tiles
-    saved_by_mlp: Line
-    attention: Sequence[AttentionShape]
-    mixers: Sequence[MixerProfile]
+    saved_by_mlp: Line  # the part of `tile.saved` that a tiled MLP would not keep
+    exchange_points: Sequence[AttentionShape | MixerProfile]  # in the order in which the layer calls them
     skipped: SkippedProducts
-    runs_in_tiles: bool  # Otherwise only its MLP and its mixers do.
-    trains: bool  # whether backward reaches it
+    runs_in_tiles: bool
+    trains: bool  # It is true if backward reaches the layer.
+
+    @property
+    def attention(self) -> list[AttentionShape]:
+        return [point for point in self.exchange_points if isinstance(point, AttentionShape)]
+
+    @property
+    def mixers(self) -> list[MixerProfile]:
+        return [point for point in self.exchange_points if isinstance(point, MixerProfile)]
 
 
 class HeadWork(enum.IntEnum):
-    """What a language model's head computes, from the least memory to the most."""
+    """Says what a language model's head computes. The values rise with the memory that this takes."""
 
     LOSS = 0
     LOGPROBS = 1
@@ -124,23 +151,32 @@ class HeadWork(enum.IntEnum):
 
 
 class HeadProfile(NamedTuple):
+    """A `HeadProfile` describes a language model's head, with the loss or other function of its logits."""
+
     tiles: Mapping[HeadWork, TileProfile]
     vocabulary: int
-    tied_weights: int  # Their gradient waits for the embedding's.
+    tied_weights: int  # The gradient of this many weights waits for the embedding's.
 
 
 @dataclass(frozen=True, eq=False)
 class ModelProfile:
-    """Layers of one kind share one `LayerProfile`. Only a language model has a `head`."""
+    """A `ModelProfile` describes a whole model. Layers of one kind share one `LayerProfile`."""
 
     layers: Sequence[LayerProfile]
-    head: HeadProfile | None
-    itemsize: int
+    head: HeadProfile | None  # Only a language model has one.
+    itemsize: int  # the bytes of one weight, and of one element of an activation
     shared: Line  # what all layers are given, such as rotary tables
-    embedding_weights: int  # the trained weights before the first layer
+    embedding_weights: int  # the number of the decoder's trained weights outside its layers
     router_loss: Peak  # a function of the whole batch's tokens, as every rank computes all of it
 
+    def layer_tiles(self) -> list[TileProfile]:
+        """Lists the token-wise code of every layer and of every mixer."""
+        tiles = []
+        for layer in self.layers:
+            tiles.append(layer.tile)
+            tiles += [mixer.tile for mixer in layer.mixers]
+        return tiles
+
     def bytes_per_token(self) -> float:
-        """Tells which of two ranks' profiles needs more memory."""
-        tiles = [tile for layer in self.layers for tile in (layer.tile, *(mixer.tile for mixer in layer.mixers))]
-        return sum(max(line.per_token for line in tile.peak.lines) for tile in tiles)
+        """Returns a rough measure of memory, which tells which of two ranks' profiles needs more."""
+        return sum(max(line.per_token for line in tile.peak.lines) for tile in self.layer_tiles())

@@ -1,4 +1,4 @@
-"""The numbers that ranks compare before a pass. A plan is worked out from these alone, so all ranks get the same."""
+"""Holds the numbers that ranks compare before a pass. A plan follows from these alone, so all ranks get the same."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,41 +6,44 @@ from typing import NamedTuple
 from deepspeed_alst.activations.plan import TowerNeed
 
 
-class Demand(NamedTuple):
-    """Of each field, the largest among the ranks counts."""
+class PassRequirements(NamedTuple):
+    """`PassRequirements` describe one rank's pass. The plan is made for the largest value of each field on any rank."""
 
     tokens: int = 0
-    head_work: int = 0
+    head_work: int = 0  # a `HeadWork`
     extra_bytes: int = 0  # of whole logits, or of a teacher's states
-    adds_between_layers: int = 0  # A layer's input then cannot be rebuilt.
-    draws_random: int = 0
-    waiting_tokens: int = 0  # of the passes whose backward has not begun
-    waiting_bytes: int = 0
+    adds_between_layers: int = 0  # It is 1 if image features are added there. An input then cannot be rebuilt.
+    draws_random: int = 0  # It is 1 if the model draws random numbers, as for dropout.
+    waiting_tokens: int = 0  # of the earlier passes whose backward has not begun
+    waiting_bytes: int = 0  # what those passes hold on the device
 
 
-class Supply(NamedTuple):
-    """Of each field, the smallest among the ranks counts. Sizes are a rank's share of the free bytes."""
+class RankResources(NamedTuple):
+    """`RankResources` describe what one rank has. The plan is made for the smallest value of each field on any rank."""
 
-    device: int = 0
+    device: int = 0  # These three are the rank's share of the free bytes in each place.
     host: int = 0
     disk: int = 0
-    capability: int = 0  # 90 for CUDA's 9.0, and 0 for a CPU
+    capability: int = 0  # It is 90 for CUDA's 9.0, and 0 for a CPU.
     ranks_on_node: int = 0
-    waiting_tokens: int = 0
+    waiting_tokens: int = 0  # It repeats the requirement, so that its least and largest values show if ranks differ.
 
 
 class Request(NamedTuple):
-    demand: Demand = Demand()
-    supply: Supply = Supply()
+    """A `Request` is all that one rank tells the others. It travels as a list of integers."""
+
+    requirements: PassRequirements = PassRequirements()
+    resources: RankResources = RankResources()
     tower: TowerNeed = TowerNeed()
 
     def as_ints(self) -> list[int]:
-        return [int(value) for part in self for value in part]
+        return [int(value) for value in (*self.requirements, *self.resources, *self.tower)]
 
     @classmethod
     def worst_of(cls, requests: Sequence[Sequence[int]]) -> "Request":
-        """Takes each rank's `as_ints()`."""
-        columns = iter(zip(*requests, strict=True))
-        demand = Demand(*(max(next(columns)) for _ in Demand._fields))
-        supply = Supply(*(min(next(columns)) for _ in Supply._fields))
-        return cls(demand, supply, TowerNeed(*map(max, columns)))
+        """Returns the largest requirements and the smallest resources, given each rank's `as_ints()`."""
+        columns = iter(zip(*requests, strict=True))  # Each column has one field's values on all ranks.
+        requirements = PassRequirements(**{name: max(next(columns)) for name in PassRequirements._fields})
+        resources = RankResources(**{name: min(next(columns)) for name in RankResources._fields})
+        tower = TowerNeed(**{name: max(next(columns)) for name in TowerNeed._fields})
+        return cls(requirements, resources, tower)

@@ -1,7 +1,10 @@
-"""Which inputs to store, and when, so that backward is fastest within a given memory.
+"""Finds which layer inputs to store, and when, so that backward is fastest within a given memory.
 
 This is the dynamic program of optimal checkpointing (Beaumont et al., arXiv 1911.13214), with attention's output as one
-more thing that a rerun may store.
+more thing that a rerun may store. Memory is counted in whole units, whose size the caller picks.
+
+The inputs that the forward pass stores cut the layers into *stretches*. Backward works through one stretch at a time,
+from its first input alone. `_Stretches` has the least time of every possible stretch, and `schedule` picks the cuts.
 """
 
 from collections.abc import Sequence
@@ -13,89 +16,132 @@ from deepspeed_alst.activations.plan import FORWARD, NEVER, Keep
 
 
 @dataclass(frozen=True)
-class Link:
-    """A layer of the chain. Memory is in whole units, and `free` is what the earlier layers' stores may take."""
+class ChainLayer:
+    """A `ChainLayer` holds what the dynamic program knows of one layer."""
 
-    rerun: float  # seconds
-    attend: float  # more seconds of its backward, if attention's output is not stored
-    attention: int  # the size of that output, or 0 if forward keeps it
-    free: int
-    free_with_attention: int
+    rerun_seconds: float  # to run its forward again
+    attend_seconds: float  # what its backward takes longer if attention's output is not stored
+    attention_units: int  # the size of that output, or 0 if the forward pass keeps it anyway
+    free_units: int  # what the earlier layers' stores may take during its backward
+    free_units_with_attention: int  # the same, if a rerun has stored its attention's output
 
 
-def schedule(links: Sequence[Link], size: int, spilled: int, free_at_end: int) -> list[Keep] | None:
-    """None if nothing fits. An input takes `size`, but for the first `spilled` that forward stores.
+def schedule(layers: Sequence[ChainLayer], input_units: int, offloaded: int, free_at_end: int) -> list[Keep] | None:
+    """Returns what each layer stores and when, or None if nothing fits.
 
-    `attention_from` is set only for outputs that a rerun stores. Both fields count from the chain's start.
+    Each stored input takes `input_units`, except for the first `offloaded` that the forward pass stores. At the end of
+    forward, the stored inputs may take `free_at_end` units. In the result, `attention_from` is set only for outputs
+    that a rerun stores, and layers are numbered from the start of `layers`.
     """
-    if min(link.free if link.attention == 0 else max(link.free, link.free_with_attention) for link in links) < 0:
+    if not all(map(_backward_fits, layers)):
         return None
-    count, chain = len(links), _Chain(links, size)
-    # Forward's own stores cost no rerun. `best[i, n]` is the time from layer i on, if its input is the n-th of them.
-    used = np.maximum(np.arange(count + 1) - spilled, 0) * size
-    columns, beyond = np.minimum(used, chain.units - 1), np.where(used < chain.units, 0, np.inf)
-    best, following = np.full((count, count + 2), np.inf), np.zeros((count, count + 1), int)
-    for first in reversed(range(count)):
-        options = chain.seconds[: count - first, first][:, columns] + beyond
-        options[:-1] += best[first + 1 :, 1:]
-        options[-1, used > free_at_end] = np.inf
-        best[first, :-1], following[first] = options.min(0), first + 1 + options.argmin(0)
+    count = len(layers)
+    stretches = _Stretches(layers, input_units)
+
+    # `taken[n]` is the memory of the first n inputs that the forward pass stores. These stores cost no rerun.
+    taken = np.maximum(np.arange(count + 1) - offloaded, 0) * input_units
+    columns = np.minimum(taken, stretches.units - 1)
+    too_large = np.where(taken < stretches.units, 0, np.inf)
+    # If layer i's input is the n-th such store, `best[i, n]` is the least time for the layers from i on, and
+    # `next_start[i, n]` is the layer at which the next stretch then starts.
+    best = np.full((count, count + 2), np.inf)
+    next_start = np.zeros((count, count + 1), int)
+    for start in reversed(range(count)):
+        options = stretches.seconds[: count - start, start][:, columns] + too_large  # [stretch's length - 1, n]
+        options[:-1] += best[start + 1 :, 1:]
+        options[-1, taken > free_at_end] = np.inf  # The longest stretch is the last one.
+        best[start, :-1] = options.min(0)
+        next_start[start] = start + 1 + options.argmin(0)
     if best[0, 1] == np.inf:
         return None
-    first, stored = 0, 1
-    while first < count:
-        stop = int(following[first, stored])
-        chain.input_from[first] = FORWARD
-        chain.unfold(first, stop - 1, int(used[stored]))
-        first, stored = stop, stored + 1
-    return [Keep(False, *each) for each in zip(chain.input_from, chain.attention_from, strict=True)]
+
+    start, stored = 0, 1
+    while start < count:
+        stop = int(next_start[start, stored])
+        stretches.input_from[start] = FORWARD
+        stretches.note_stores(start, stop - 1, int(taken[stored]))
+        start = stop
+        stored += 1
+    stores = zip(stretches.input_from, stretches.attention_from, strict=True)
+    return [Keep(input_from=input_from, attention_from=attention_from) for input_from, attention_from in stores]
 
 
-class _Chain:
+def _backward_fits(layer: ChainLayer) -> bool:
+    """Tells whether the layer's backward fits if the earlier layers store nothing."""
+    return layer.free_units >= 0 or (layer.attention_units > 0 and layer.free_units_with_attention >= 0)
+
+
+class _Stretches:
     """`seconds[n, i, m]` is the least time for the backward of layers i to i + n, from layer i's input alone.
 
-    `m` is the memory that is taken already, with that input.
+    `m` is the memory that is taken already, with that input, and is below `units`. The time is infinite if the layers
+    do not fit. A stretch of several layers begins in one of two ways:
+
+    - It reruns some layers and stores the input that this gives. That leaves two shorter stretches.
+    - It reruns its first layer, and stores both that layer's attention output and the next input.
     """
 
-    def __init__(self, links: Sequence[Link], size: int) -> None:
-        self._links, self._size, count = links, size, len(links)
-        self.input_from, self.attention_from = [NEVER] * count, [NEVER] * count
-        rerun, attend, attention, free, free_with_attention = (
-            np.array(column)[:, None] for column in zip(*(vars(link).values() for link in links), strict=True)
-        )
-        most = count * size + int(attention.sum())
-        self.units = units = min(int(max(free.max(), free_with_attention.max())) + size, most) + 1
-        taken, elapsed = np.arange(units), np.cumsum([0, *rerun[:, 0]], dtype=np.float32)
-        others = np.maximum(taken - size, 0)
-        table = np.full((count, count, units + size + int(attention.max())), np.inf, np.float32)
-        table[0, :, :units] = np.where(others <= free, attend, np.inf)
-        with_attention = np.where((others <= free_with_attention) & (attention > 0), rerun, np.inf)
+    def __init__(self, layers: Sequence[ChainLayer], input_units: int) -> None:
+        count = len(layers)
+        self._layers = layers
+        self._input_units = input_units
+        self.input_from = [NEVER] * count
+        self.attention_from = [NEVER] * count
+
+        # These arrays are `[layers, 1]`.
+        rerun = np.array([[layer.rerun_seconds] for layer in layers])
+        attend = np.array([[layer.attend_seconds] for layer in layers])
+        attention = np.array([[layer.attention_units] for layer in layers])
+        free = np.array([[layer.free_units] for layer in layers])
+        free_with_attention = np.array([[layer.free_units_with_attention] for layer in layers])
+
+        most_free = int(max(free.max(), free_with_attention.max())) + input_units
+        all_stores = count * input_units + int(attention.sum())
+        self.units = units = min(most_free, all_stores) + 1
+        taken = np.arange(units)
+        taken_by_earlier = np.maximum(taken - input_units, 0)
+        # `_elapsed[j] - _elapsed[i]` is the time to rerun layers i to j - 1.
+        self._elapsed = np.cumsum([0, *rerun[:, 0]], dtype=np.float32)
+        # This is the time of a layer's rerun that stores attention's output, where its backward then fits.
+        fits_with_attention = (taken_by_earlier <= free_with_attention) & (attention > 0)
+        self._rerun_storing_attention = np.where(fits_with_attention, rerun, np.inf)
+
+        # The table is wider than `units`, so that a look-up with one more store finds infinity.
+        table = np.full((count, count, units + input_units + int(attention.max())), np.inf, np.float32)
+        table[0, :, :units] = np.where(taken_by_earlier <= free, attend, np.inf)
         for span in range(1, count):
-            firsts, steps = np.arange(count - span), np.arange(1, span + 1)[:, None]
-            options = table[span - steps, firsts + steps, size : size + units]
-            options += table[:span, : count - span, :units]
-            options += (elapsed[firsts + steps] - elapsed[firsts])[..., None]
-            both = with_attention[firsts] + table[span - 1, firsts[:, None] + 1, taken + size + attention[firsts]]
-            table[span, firsts, :units] = np.minimum(options.min(0), both)
-        self._table, self._elapsed, self._with_attention = table, elapsed, with_attention
+            starts = np.arange(count - span)
+            steps = np.arange(1, span + 1)[:, None]  # how far from the start the next stored input is
+            storing_input = table[span - steps, starts + steps, input_units : input_units + units]  # [step, start, m]
+            storing_input += table[:span, : count - span, :units]
+            storing_input += (self._elapsed[starts + steps] - self._elapsed[starts])[..., None]
+            later_layers = table[span - 1, starts[:, None] + 1, taken + input_units + attention[starts]]
+            storing_both = self._rerun_storing_attention[starts] + later_layers
+            table[span, starts, :units] = np.minimum(storing_input.min(0), storing_both)
+        self._table = table
         self.seconds = table[:, :, :units]
 
-    def unfold(self, first: int, last: int, taken: int) -> None:
-        """Note the stores of the best way from `first` to `last`."""
-        while first < last:
-            step = self._best_step(first, last - first, taken)
-            if step:
-                self.unfold(first, first + step - 1, taken)
+    def note_stores(self, start: int, last: int, taken: int) -> None:
+        """Notes the fastest way through layers `start` to `last` in `input_from` and `attention_from`."""
+        while start < last:
+            step = self._best_step(start, last - start, taken)
+            if step == 0:
+                self.attention_from[start] = last
+                taken += self._layers[start].attention_units
+                start += 1
             else:
-                self.attention_from[first] = last
-                taken += self._links[first].attention
-            first, taken = first + max(step, 1), taken + self._size
-            self.input_from[first] = last
+                self.note_stores(start, start + step - 1, taken)
+                start += step
+            self.input_from[start] = last
+            taken += self._input_units
 
-    def _best_step(self, first: int, span: int, taken: int) -> int:
-        """Returns how far the next stored input is, or 0 if it is the next layer's and attention's output goes too."""
-        table, steps, later = self._table, np.arange(1, span + 1), taken + self._size
-        options = table[span - steps, first + steps, later] + table[:span, first, taken]
-        options += self._elapsed[first + steps] - self._elapsed[first]
-        both = self._with_attention[first, taken] + table[span - 1, first + 1, later + self._links[first].attention]
-        return int(np.argmin([both, *options]))
+    def _best_step(self, start: int, span: int, taken: int) -> int:
+        """Returns how far the next stored input is, or 0 if it is the next layer's and attention's output is stored."""
+        table = self._table
+        steps = np.arange(1, span + 1)
+        with_input = taken + self._input_units
+        storing_input = table[span - steps, start + steps, with_input] + table[:span, start, taken]
+        storing_input += self._elapsed[start + steps] - self._elapsed[start]
+        with_both = with_input + self._layers[start].attention_units
+        storing_both = self._rerun_storing_attention[start, taken] + table[span - 1, start + 1, with_both]
+        return int(np.argmin([storing_both, *storing_input]))

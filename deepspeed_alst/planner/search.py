@@ -1,281 +1,232 @@
-"""Finding the fastest plan that fits. A running job and `deepspeed-alst plan` both use this search."""
+"""Finds the fastest plan that fits. A running job and `deepspeed-alst plan` both use this search.
+
+It first tries to let some layers keep their graphs. If even a checkpoint in every layer does not fit, it tries each
+tiling with more and more attention outputs dropped, and for each of those asks which inputs to store and to offload.
+"""
 
 import bisect
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
-from deepspeed_alst.activations.plan import EVERYTHING, FORWARD, NEVER, Keep, Place, Plan, Tiling
+from deepspeed_alst.activations.plan import EVERYTHING, FORWARD, Plan, Tiling
 from deepspeed_alst.config import Settings
-from deepspeed_alst.planner.costs import MemoryUse, PassCosts
-from deepspeed_alst.planner.schedule import Link, schedule
-from deepspeed_alst.planner.zero_states import GradientMemory
+from deepspeed_alst.planner.checkpoints import with_all_inputs, with_best_inputs, with_offload
+from deepspeed_alst.planner.costs import MemoryUse, PassCosts, RerunSeconds
+from deepspeed_alst.planner.limits import Constraints, MemoryLimits
 
-SIZE_SHARE = 0.96  # of a budget that is given as a size, since a prediction can be a little low
-SPILL_SHARE = 0.95  # of the free host memory and disk
-FREE_SHARES = (0.9, 0.95, 1.0)  # of the free device memory. "auto" takes the first in which a plan fits.
-_SHRINKS = (4, 8)
-_ALL_HEADS = 1 << 16
-_MOST_RERUNS = 2  # for each layer, on average. Beyond that a step soon takes many times as long.
-_UNITS = 96  # in which the dynamic program counts memory
-_DROP_STEPS = 8  # how many numbers of dropped attention outputs are tried, beside the fewest that fit
+SIZE_SHARE = 0.96  # A plan takes this share of a budget that is a size, since a prediction can be a little low.
+OFFLOAD_SHARE = 0.95  # Offload takes this share of the free host memory and disk.
+FREE_SHARES = (0.9, 0.95, 1.0)  # "auto" takes the first of these shares of the free device memory in which a plan fits.
+_SHRINKS = (4, 8)  # The default tiles may be divided by these.
+_ONE_HEAD_AT_A_TIME = 1 << 16  # This is more groups of heads than any model has heads.
+_DROP_STEPS = 8  # This many numbers of dropped attention outputs are tried, beside those near the fewest that fit.
 
 
-@dataclass(frozen=True)
-class MemoryLimits:
-    """The bytes that a pass may take. `held` bounds what stays on the device between forward and backward."""
-
-    device: float
-    gradients: GradientMemory
-    host: float = 0
-    disk: float = 0
-    held: float = math.inf
+class _TimedPlan(NamedTuple):
+    plan: Plan
+    seconds: float
 
 
-class Constraints(NamedTuple):
-    """What a plan must respect beside the config."""
+def ample_plan(settings: Settings, layer_count: int) -> Plan:
+    """Returns the plan for ample memory: every layer keeps everything, unless a key that the user set rules that out.
 
-    may_rebuild: bool = True  # Otherwise every layer keeps its input.
-    # With dropout, only these tiles draw the right masks. A layer keeps its graph only if that draws the same ones.
-    tiling: Tiling | None = None
-    loss_shrink: int | None = None  # of a head that has run, and will rerun in the same tiles
-
-
-def ample_plan(settings: Settings, layers: int) -> Plan:
-    """Returns the plan for ample memory. Checkpoints, their offload and a tiled MLP each mean recomputation."""
-    start, pinned = Plan.configured(settings, layers), settings.model_fields_set
-    pins_tiles = settings.tiled_mlp and "tiled_mlp" in pinned
-    if pins_tiles or start.layers[0].spills or pinned & {"activation_checkpointing", "keep_attention_output"}:
-        return start
-    return start.with_all(EVERYTHING)
+    Checkpoints, their offload and a tiled MLP each mean recomputation.
+    """
+    configured = Plan.configured(settings, layer_count)
+    pinned = settings.model_fields_set
+    pins_tiles = "tiled_mlp" in pinned and settings.tiled_mlp
+    pins_checkpoints = "activation_checkpointing" in pinned or "keep_attention_output" in pinned
+    if pins_tiles or pins_checkpoints or configured.layers[0].spills:
+        return configured
+    return configured.with_all(EVERYTHING)
 
 
 class PlanSearch:
-    """Searches checkpointing plans, respecting the keys that the user set."""
+    """A `PlanSearch` searches the plans for one pass, respecting the keys that the user set.
+
+    `ample_plan` is the fastest plan of all. `device_shares` are the shares of the device's memory to try in turn.
+    """
 
     def __init__(self, settings: Settings, costs: PassCosts, constraints: Constraints) -> None:
-        may_rebuild, tiling, loss_shrink = constraints
-        self.costs, self._count, pinned = costs, len(costs.layers), settings.model_fields_set
-        self._start = Plan.configured(settings, self._count)
-        self._tilings = [tiling] if tiling else _tilings(self._start.tiling, pinned, costs.has_mixers)
-        if loss_shrink:
-            self._tilings = [each._replace(shrink=(each.shrink[0], loss_shrink)) for each in self._tilings]
-        adapts = settings.activation_checkpointing and not self._start.layers[0].spills
-        self._keeps_graphs = ample_plan(settings, self._count) != self._start
-        if tiling and not all(layer.draws_same_masks_in_graph(tiling) for layer in costs.layers):
-            self._keeps_graphs = False
-        self._drops = adapts and "keep_attention_output" not in pinned
-        self._rebuilds = adapts and may_rebuild and "activation_checkpointing" not in pinned
-        self._spills = settings.activation_offload.device == "auto"
-        self.margins = FREE_SHARES if settings.activation_memory == "auto" else (1.0,)
-        self.ample_plan = self._with_checkpoints(0 if self._keeps_graphs else self._count)
+        pinned = settings.model_fields_set
+        self.costs = costs
+        self._layer_count = len(costs.layers)
+        self._configured = Plan.configured(settings, self._layer_count)
+        self._tilings = _tilings(self._configured.tiling, pinned, constraints, costs.has_mixers)
+
+        self._may_keep_graphs = ample_plan(settings, self._layer_count) != self._configured
+        if constraints.tiling and not all(
+            layer.draws_same_masks_in_graph(constraints.tiling) for layer in costs.layers
+        ):
+            self._may_keep_graphs = False
+        # Offload to "cpu" or "nvme" pins all checkpoints there.
+        has_free_checkpoints = settings.activation_checkpointing and not self._configured.layers[0].spills
+        self._may_drop_attention = has_free_checkpoints and "keep_attention_output" not in pinned
+        self._may_rebuild_inputs = (
+            has_free_checkpoints and constraints.may_rebuild and "activation_checkpointing" not in pinned
+        )
+        self._may_offload = settings.activation_offload.device == "auto"
+
+        self.device_shares = FREE_SHARES if settings.activation_memory == "auto" else (1.0,)
+        self.ample_plan = self._with_checkpoints(0 if self._may_keep_graphs else self._layer_count)
         self.fastest_within = functools.lru_cache(16)(self._fastest_within)
 
     def fastest(self, limits: MemoryLimits) -> Plan | None:
-        """Under "auto", a margin of the device stays free unless no plan fits without it."""
-        for share in self.margins:
+        """Returns the fastest plan that fits. Under "auto", a margin stays free unless no plan fits without it."""
+        for share in self.device_shares:
             if plan := self.fastest_within(replace(limits, device=limits.device * share)):
                 return plan
         return None
 
     def any_that_fits(self, limits: MemoryLimits) -> Plan | None:
-        """Returns a lean plan, without comparing times."""
-        plan = replace(self._start, tiling=self._tilings[-1])
+        """Returns a lean plan that fits, without comparing times."""
+        plan = replace(self._configured, tiling=self._tilings[-1])
         if self.fits(plan, limits):
             return plan
-        times = [(1.0, 1.0)] * self._count  # It is enough to count reruns.
-        dropped = set(range(self._count)) if self._drops else self._configured_drops()
+        times = [RerunSeconds(attention=1.0, rest=1.0)] * self._layer_count  # It is enough to count reruns.
+        dropped = set(range(self._layer_count)) if self._may_drop_attention else self._configured_drops()
         return next(self._plans_dropping(dropped, plan.tiling, limits, times, coarse=True), None)
 
     def leanest(self, limits: MemoryLimits) -> Plan:
-        """Returns the plan that takes the least of the device, to a percent."""
-        plan = replace(self._start, tiling=self._tilings[-1])
-        low, high = 0.0, self.use(plan, limits).peak
-        while high - low > high / 100:
-            middle = (low + high) / 2
-            if found := self.any_that_fits(replace(limits, device=middle, held=math.inf)):
-                plan, high = found, self.use(found, limits).peak
+        """Returns the plan that takes the least of the device, to within a percent. It need not fit on the device."""
+        plan = replace(self._configured, tiling=self._tilings[-1])
+        too_little, enough = 0.0, self.memory(plan, limits).peak
+        while enough - too_little > enough / 100:
+            middle = (too_little + enough) / 2
+            if leaner := self.any_that_fits(replace(limits, device=middle, held=math.inf)):
+                plan = leaner
+                enough = self.memory(plan, limits).peak
             else:
-                low = middle
+                too_little = middle
         return plan
 
-    def use(self, plan: Plan, limits: MemoryLimits) -> MemoryUse:
+    def memory(self, plan: Plan, limits: MemoryLimits) -> MemoryUse:
         return self.costs.memory(plan, limits.gradients)
 
     def fits(self, plan: Plan, limits: MemoryLimits) -> bool:
-        use = self.use(plan, limits)
-        if self._spills and (use.host > limits.host or use.disk > limits.disk):
+        """Tells whether the plan stays within `limits`. Offload that the user has pinned is not held to a limit."""
+        use = self.memory(plan, limits)
+        if self._may_offload and (use.host > limits.host or use.disk > limits.disk):
             return False
         return use.peak <= limits.device and use.held <= limits.held
 
     def _with_checkpoints(self, count: int) -> Plan:
-        """The other layers keep their graphs. They are the last ones, as backward frees those first."""
-        return Plan(self._start.layers[:count] + (EVERYTHING,) * (self._count - count), self._tilings[0])
+        """Returns the plan that checkpoints the first `count` layers, while the others keep their graphs.
+
+        Those are the last layers, as backward frees their graphs first.
+        """
+        graphs = (EVERYTHING,) * (self._layer_count - count)
+        return Plan(self._configured.layers[:count] + graphs, self._tilings[0])
 
     def _fastest_within(self, limits: MemoryLimits) -> Plan | None:
-        def fits_with(count: int) -> bool:
+        """Returns the fastest plan that fits in `limits`, with no margin."""
+
+        def fits_with_checkpoints(count: int) -> bool:
             return self.fits(self._with_checkpoints(count), limits)
 
         if self.fits(self.ample_plan, limits):
             return self.ample_plan
-        if self._keeps_graphs and fits_with(self._count - 1):
-            return self._with_checkpoints(bisect.bisect_left(range(self._count), True, key=fits_with))
-        if self._keeps_graphs and fits_with(self._count):
-            return self._with_checkpoints(self._count)
-        if not (lean := self.any_that_fits(limits)):
-            return None
-        best, seconds = lean, self.costs.seconds(lean)
-        for tiling in self._tilings:
-            best, seconds = self._fastest_with(tiling, limits, best, seconds)
-        return best
+        if self._may_keep_graphs and fits_with_checkpoints(self._layer_count - 1):
+            fewest = bisect.bisect_left(range(self._layer_count), True, key=fits_with_checkpoints)
+            return self._with_checkpoints(fewest)
+        if self._may_keep_graphs and fits_with_checkpoints(self._layer_count):
+            return self._with_checkpoints(self._layer_count)
 
-    def _fastest_with(self, tiling: Tiling, limits: MemoryLimits, best: Plan, seconds: float) -> tuple[Plan, float]:
-        """Tries more and more dropped attention outputs, for as long as that could still beat `seconds`."""
-        plain = replace(self._start, tiling=tiling)
-        if (base := self.costs.seconds(plain)) >= seconds:
-            return best, seconds
+        lean = self.any_that_fits(limits)
+        if lean is None:
+            return None
+        best = _TimedPlan(lean, self.costs.seconds(lean))
+        for tiling in self._tilings:
+            best = self._improve(best, tiling, limits)
+        return best.plan
+
+    def _improve(self, best: _TimedPlan, tiling: Tiling, limits: MemoryLimits) -> _TimedPlan:
+        """Returns the fastest plan with these tiles, or `best` if that is no slower.
+
+        It drops more and more attention outputs, for as long as the time to recompute them leaves a chance of winning.
+        """
+        plain = replace(self._configured, tiling=tiling)
+        plain_seconds = self.costs.seconds(plain)
+        if plain_seconds >= best.seconds:
+            return best
         if self.fits(plain, limits):
-            return plain, base
+            return _TimedPlan(plain, plain_seconds)
         times = self.costs.rerun_seconds(tiling)
         for dropped in self._drop_sets(tiling, limits, times):
-            if self._drops and base + sum(times[index][0] for index in dropped) >= seconds:
+            least_seconds = plain_seconds + sum(times[index].attention for index in dropped)
+            if self._may_drop_attention and least_seconds >= best.seconds:
                 break
-            for plan in self._plans_dropping(dropped, tiling, limits, times):
-                if (own := self.costs.seconds(plan)) < seconds:
-                    best, seconds = plan, own
-        return best, seconds
+            for plan in self._plans_dropping(dropped, tiling, limits, times, coarse=False):
+                seconds = self.costs.seconds(plan)
+                if seconds < best.seconds:
+                    best = _TimedPlan(plan, seconds)
+        return best
 
-    def _drop_sets(
-        self, tiling: Tiling, limits: MemoryLimits, times: Sequence[tuple[float, float]]
-    ) -> Iterator[set[int]]:
-        """Outputs that are cheapest to recompute for their size go first, and of those the ones held longest."""
-        if not self._drops:
+    def _drop_sets(self, tiling: Tiling, limits: MemoryLimits, times: Sequence[RerunSeconds]) -> Iterator[set[int]]:
+        """Yields growing sets of layers whose attention outputs the forward pass could drop.
+
+        Outputs that are cheapest to recompute for their size go first, and among those the ones that are held longest.
+        """
+        if not self._may_drop_attention:
             yield self._configured_drops()
             return
+        layer_count = self._layer_count
         sizes = [layer.attention_output(tiling) for layer in self.costs.layers]
-        order = sorted(range(self._count), key=lambda index: times[index][0] / max(sizes[index], 1))
+        order = sorted(range(layer_count), key=lambda index: times[index].attention / max(sizes[index], 1))
 
         def has_plan(count: int) -> bool:
             return any(self._plans_dropping(set(order[:count]), tiling, limits, times, coarse=True))
 
-        fewest = 0 if has_plan(0) else bisect.bisect_left(range(self._count), True, key=has_plan)
-        # One more drop makes room for a whole input, so the best count is mostly close to the fewest.
-        extras = {0, 1, 2, *range(0, self._count, math.ceil(self._count / _DROP_STEPS))}
-        for count in sorted({min(fewest + extra, self._count) for extra in extras} | {self._count}):
+        fewest = 0 if has_plan(0) else bisect.bisect_left(range(layer_count), True, key=has_plan)
+        # One more drop frees enough for a whole input, so the best count is mostly close to the fewest.
+        extras = {0, 1, 2, *range(0, layer_count, math.ceil(layer_count / _DROP_STEPS)), layer_count}
+        for count in sorted({min(fewest + extra, layer_count) for extra in extras}):
             yield set(order[:count])
 
     def _configured_drops(self) -> set[int]:
-        return {index for index, keep in enumerate(self._start.layers) if keep.attention_from != FORWARD}
+        """Returns the layers whose attention output the config drops."""
+        return {index for index, keep in enumerate(self._configured.layers) if keep.attention_from != FORWARD}
 
     def _plans_dropping(
-        self,
-        dropped: set[int],
-        tiling: Tiling,
-        limits: MemoryLimits,
-        times: Sequence[tuple[float, float]],
-        coarse: bool = False,
+        self, dropped: set[int], tiling: Tiling, limits: MemoryLimits, times: Sequence[RerunSeconds], coarse: bool
     ) -> Iterator[Plan]:
-        """Yields the best plans that fit without these attention outputs: one that spills, and one that does not."""
-        if self._spills and (capacity := limits.host + limits.disk):
-            plan = self._scheduled(tiling, dropped, capacity, limits, times, coarse)
-            if plan and (plan := self._spilled(plan, limits)) and self.fits(plan, limits):
+        """Yields the best plans that fit without these attention outputs: one that offloads, and one that does not."""
+
+        def with_inputs(offload_bytes: float) -> Plan | None:
+            if not self._may_rebuild_inputs:
+                return with_all_inputs(self._layer_count, tiling, dropped)
+            return with_best_inputs(self.costs, tiling, dropped, limits, times, offload_bytes, coarse)
+
+        if self._may_offload and limits.host + limits.disk:
+            plan = with_inputs(offload_bytes=limits.host + limits.disk)
+            if plan:
+                plan = with_offload(self.costs, plan, limits)
+            if plan and self.fits(plan, limits):
                 yield plan
-        if self._drops or self._rebuilds:
-            plan = self._scheduled(tiling, dropped, 0, limits, times, coarse)
+        if self._may_drop_attention or self._may_rebuild_inputs:
+            plan = with_inputs(offload_bytes=0)
             if plan and self.fits(plan, limits):
                 yield plan
 
-    def _scheduled(
-        self,
-        tiling: Tiling,
-        dropped: set[int],
-        capacity: float,
-        limits: MemoryLimits,
-        times: Sequence[tuple[float, float]],
-        coarse: bool,
-    ) -> Plan | None:
-        """Finds the best inputs to store, if `capacity` bytes can leave the device."""
-        layers, gradients, outside = self.costs.layers, limits.gradients, self.costs.outside(tiling)
-        keeps = [Keep(attention_from=NEVER if index in dropped else FORWARD) for index in range(self._count)]
-        first = next((index for index, layer in enumerate(layers) if layer.trains), self._count)
-        if not self._rebuilds or first >= self._count - 1:
-            return Plan(tuple(keeps), tiling)
-        size = max(layer.input for layer in layers)
-        spare = limits.device - min(layer.peak(tiling, False, False) for layer in layers)
-        units = 1 if coarse else min(max(int(_UNITS * size / max(spare, size)), 1), 16)  # for each input
-        unit, links, outputs = size / units, [], 0.0
 
-        def free_units(available: float) -> int:
-            return math.floor((available - max(outputs - capacity, 0)) / unit)
-
-        def free_in_backward(index: int, has_attention: bool) -> int:
-            layer = layers[index]
-            working = layer.peak(tiling, False, has_attention)
-            if capacity and index:
-                working += self.costs.fetched_ahead(index)
-            working = max(working, 2 * layer.input + layer.weight_gradients + gradients.reduction)
-            return free_units(limits.device - outside.in_layers - working - gradients.at_layer[index])
-
-        for index in range(first, self._count):
-            (attention, rest), with_attention = times[index], free_in_backward(index, True)
-            output = layers[index].attention_output(tiling)
-            if index in dropped:
-                without = free_in_backward(index, False)
-                links.append(Link(rest + attention, attention, math.ceil(output / unit), without, with_attention))
-            else:
-                links.append(Link(rest, 0, 0, with_attention, with_attention))
-                outputs += output
-        at_end = free_units(min(limits.device - outside.head_peak - gradients.at_head, limits.held - outside.held))
-        found = schedule(links, units, int(min(max(capacity - outputs, 0) / size, self._count)), at_end)
-        if found is None:
-            return None
-
-        def from_start(layer: int) -> int:
-            return layer if layer in (NEVER, FORWARD) else layer + first
-
-        for index, keep in enumerate(found, first):
-            attention_from = from_start(keep.attention_from) if index in dropped else FORWARD
-            keeps[index] = Keep(False, from_start(keep.input_from), attention_from)
-        plan = Plan(tuple(keeps), tiling)
-        return plan if plan.reruns() <= _MOST_RERUNS * self._count else None
-
-    def _spilled(self, plan: Plan, limits: MemoryLimits) -> Plan | None:
-        """Moves as few of the first stores off the device as need be. Backward needs those on disk last."""
-        inputs, outputs, _ = self.costs.stored_sizes(plan)
-        stores: list[tuple[int, str, float]] = []
-        for index, keep in enumerate(plan.layers):
-            if keep.input_from == FORWARD and inputs[index]:
-                stores.append((index, "input_place", inputs[index]))
-            if keep.attention_from == FORWARD and outputs[index]:
-                stores.append((index, "attention_place", outputs[index]))
-        while sum(size for _, _, size in stores) > limits.host + limits.disk:
-            stores.pop()
-
-        def moved(count: int) -> Plan:
-            layers, host = list(plan.layers), limits.host
-            for index, field, size in reversed(stores[:count]):
-                host -= size
-                layers[index] = replace(layers[index], **{field: Place.HOST if host >= 0 else Place.DISK})  # type: ignore[arg-type]
-            return replace(plan, layers=tuple(layers))
-
-        def fits_device(count: int) -> bool:
-            return self.fits(moved(count), replace(limits, host=math.inf, disk=math.inf))
-
-        if not fits_device(len(stores)):
-            return None
-        return moved(bisect.bisect_left(range(len(stores)), True, key=fits_device))
-
-
-def _tilings(configured: Tiling, pinned: set[str], has_mixers: bool) -> list[Tiling]:
-    """Lists the tilings that the pinned keys allow, from the fastest to the leanest."""
-    tilings = [configured]
-    for shrink in _SHRINKS:
-        layer, loss = (1 if key in pinned else shrink for key in ("tiled_mlp", "tiled_loss"))
-        tilings.append(configured._replace(shrink=(layer, loss)))
-    if "attention_head_chunks" not in pinned:
-        tilings[-1] = tilings[-1]._replace(head_chunks=_ALL_HEADS)
-    if has_mixers:
-        tilings[-1] = tilings[-1]._replace(keeps_products=False)
-    return list(dict.fromkeys(tilings))
+def _tilings(configured: Tiling, pinned: set[str], constraints: Constraints, has_mixers: bool) -> list[Tiling]:
+    """Lists the tilings that the pinned keys and the constraints allow, from the fastest to the leanest."""
+    if constraints.tiling:
+        tilings = [constraints.tiling]
+    else:
+        tilings = [configured]
+        for shrink in _SHRINKS:
+            layer_shrink = 1 if "tiled_mlp" in pinned else shrink
+            loss_shrink = 1 if "tiled_loss" in pinned else shrink
+            tilings.append(configured._replace(shrink=(layer_shrink, loss_shrink)))
+        if "attention_head_chunks" not in pinned:
+            tilings[-1] = tilings[-1]._replace(head_chunks=_ONE_HEAD_AT_A_TIME)
+        if has_mixers:
+            tilings[-1] = tilings[-1]._replace(keeps_products=False)
+        tilings = list(dict.fromkeys(tilings))
+    if constraints.loss_shrink:
+        return [tiling._replace(shrink=(tiling.shrink[0], constraints.loss_shrink)) for tiling in tilings]
+    return tilings

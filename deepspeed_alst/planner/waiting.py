@@ -1,4 +1,4 @@
-"""The forward passes whose backward has not begun."""
+"""Tracks the forward passes whose backward has not begun."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -8,45 +8,54 @@ from torch import Tensor
 
 from deepspeed_alst.activations.plan import Plan
 from deepspeed_alst.planner.costs import Workload
-from deepspeed_alst.planner.search import Constraints
+from deepspeed_alst.planner.limits import Constraints
 
 
 @dataclass(eq=False)
-class Pass:
-    """One forward pass. Its sizes are in bytes, and `replan` has it change to a leaner plan."""
+class PlannedPass:
+    """A `PlannedPass` is the planner's record of one forward pass."""
 
     workload: Workload
     constraints: Constraints
     draws_random: bool
     plan: Plan
-    held: float = 0  # by prediction, or 0 if memory was too ample to need one
-    held_for_images: float = 0
-    replan: Callable[[Plan], None] | None = None
+    held: float = 0  # the bytes that it is predicted to hold, or 0 if memory was too ample to need a prediction
+    held_for_images: float = 0  # the bytes that the vision encoder adds to that
+    replan: Callable[[Plan], None] | None = None  # It makes the pass change to a leaner plan before its backward.
+
+    def change_to(self, plan: Plan, held: float) -> None:
+        """Makes the waiting pass follow `plan`, under which it holds `held` bytes."""
+        assert self.replan is not None
+        if plan != self.plan:
+            self.replan(plan)
+        self.plan = plan
+        self.held = held
 
 
 class WaitingPasses:
-    """A pass also stops waiting when its autograd graph is freed."""
+    """`WaitingPasses` lists the passes that wait for backward. A pass also stops waiting when its graph is freed."""
 
     def __init__(self) -> None:
-        self._passes: list[weakref.ref[Pass]] = []
+        self._references: list[weakref.ref[PlannedPass]] = []
 
     def __deepcopy__(self, memo: dict[int, object]) -> "WaitingPasses":
         return WaitingPasses()
 
-    def current(self) -> list[Pass]:
-        return [each for reference in self._passes if (each := reference())]
+    def current(self) -> list[PlannedPass]:
+        passes = [reference() for reference in self._references]
+        return [waiting for waiting in passes if waiting is not None]
 
-    def add(self, new: Pass, results: Sequence[Tensor]) -> None:
-        """The pass waits until backward reaches one of its `results`, whose graph keeps it alive."""
+    def add(self, new: PlannedPass, results: Sequence[Tensor]) -> None:
+        """Lists the pass until backward reaches one of its `results`. Only their graph keeps the record alive."""
 
         def begin_backward(grad: Tensor) -> None:
-            self._passes = [weakref.ref(each) for each in self.current() if each is not new]
+            self._references = [weakref.ref(waiting) for waiting in self.current() if waiting is not new]
             new.replan = None
 
-        self._passes = [weakref.ref(each) for each in (*self.current(), new)]
+        self._references = [weakref.ref(waiting) for waiting in (*self.current(), new)]
         for result in results:
             if result.requires_grad:
                 result.register_hook(begin_backward)
 
     def forget(self) -> None:
-        self._passes = []
+        self._references = []

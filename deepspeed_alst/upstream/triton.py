@@ -1,4 +1,4 @@
-"""Keeping Triton from launching its kernels."""
+"""Keeps Triton from launching its kernels, for dry runs."""
 
 import functools
 import importlib.util
@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from deepspeed_alst.upstream.patching import patch_attribute
+from deepspeed_alst.upstream.torch import device_properties_accept_meta
 
 
 @contextmanager
@@ -26,7 +25,9 @@ def skip_triton_launches(on_launch: Callable[[list[Tensor]], None]) -> Iterator[
     from triton.runtime.autotuner import Autotuner
     from triton.runtime.jit import JITFunction, KernelInterface
 
-    thread, real_launcher, real_run = threading.get_ident(), KernelInterface.__getitem__, JITFunction.run
+    thread = threading.get_ident()
+    real_launcher = KernelInterface.__getitem__  # It serves `kernel[grid](...)`.
+    real_run = JITFunction.run  # It serves a direct `kernel.run(...)`.
 
     def skip(kernel: Any, *args: Any, **kwargs: Any) -> None:
         if isinstance(kernel, Autotuner) and not hasattr(kernel, "best_config"):
@@ -43,14 +44,11 @@ def skip_triton_launches(on_launch: Callable[[list[Tensor]], None]) -> Iterator[
             return real_run(kernel, *args, **kwargs)
         return skip(kernel, *args, **kwargs)
 
-    def properties(device: Any = None) -> Any:
-        """mamba-ssm sizes its partial sums by the number of multiprocessors on its tensors' device."""
-        return real_properties(None if getattr(device, "type", None) == "meta" else device)
-
-    real_properties = torch.cuda.get_device_properties
-    KernelInterface.__getitem__, JITFunction.run = launcher, run  # type: ignore[method-assign,assignment,unused-ignore]
+    KernelInterface.__getitem__ = launcher  # type: ignore[method-assign,assignment,unused-ignore]
+    JITFunction.run = run  # type: ignore[method-assign,assignment,unused-ignore]
     try:
-        with patch_attribute(torch.cuda, "get_device_properties", properties):
+        with device_properties_accept_meta():
             yield
     finally:
-        KernelInterface.__getitem__, JITFunction.run = real_launcher, real_run  # type: ignore[method-assign,unused-ignore]
+        KernelInterface.__getitem__ = real_launcher  # type: ignore[method-assign,unused-ignore]
+        JITFunction.run = real_run  # type: ignore[method-assign,unused-ignore]

@@ -80,7 +80,7 @@ def test_full_disk_on_one_rank_stops_all(ranks, tmp_path):
 def test_one_stream_and_one_thread_serve_every_pass():
     copier, card = Copier(), torch.device("cuda", 0)
     with mock.patch("torch.Stream") as new_stream:
-        assert copier._lane(card) is copier._lane(card)
+        assert copier._worker_for(card) is copier._worker_for(card)
     assert new_stream.call_count == 1
 
 

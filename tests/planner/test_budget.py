@@ -202,10 +202,10 @@ def _free_before_and_after_the_first_update(zero):
     model, supplies = build(tiny()), []
     config = ds_config(2, 2, zero=zero)
     engine = start_engine(model, config, torch.optim.Adam(model.parameters()))
-    real = budget.Budget._supply
+    real = budget.Budget._resources
     with (
         mock.patch.object(budget, "free_on_host", lambda: 2**30),
-        mock.patch.object(budget.Budget, "_supply", lambda *args: supplies.append(real(*args)) or supplies[-1]),
+        mock.patch.object(budget.Budget, "_resources", lambda *args: supplies.append(real(*args)) or supplies[-1]),
     ):
         train(engine, [batch(), batch()])
     engine.destroy()

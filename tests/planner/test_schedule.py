@@ -1,68 +1,82 @@
-"""The dynamic program, against trying every schedule."""
+"""Compares the dynamic program with trying every schedule."""
 
 import itertools
+import math
 import random
 
 import pytest
 
 from deepspeed_alst.activations.plan import FORWARD, NEVER, Keep, Plan, Tiling
-from deepspeed_alst.planner.schedule import Link, schedule
-
-TILING = Tiling(True, True, None)
+from deepspeed_alst.planner.schedule import ChainLayer, schedule
 
 
-def seconds_and_fit(keeps, links, size, free_at_end):
-    """By following what backward does."""
-    keeps = [keep if link.attention else Keep(False, keep.input_from) for keep, link in zip(keeps, links, strict=True)]
-    total, fits = 0, size * (sum(keep.input_from == FORWARD for keep in keeps)) <= free_at_end
-    inputs, attentions = {at for at, keep in enumerate(keeps) if keep.input_from == FORWARD}, set()
-    for layer, reruns, attends, new_inputs, new_attentions in Plan(tuple(keeps), TILING).visits():
-        link, inputs, attentions = (
-            links[layer],
-            {*inputs, *new_inputs} - {layer},
-            {*attentions, *new_attentions} - {layer},
-        )
-        total += sum(links[index].rerun for index, _ in reruns) + link.attend * attends
-        taken = size * len(inputs) + sum(links[index].attention for index in attentions)
-        fits &= taken <= (link.free if attends else link.free_with_attention)
-    return total, fits
+def keeping_attention(rerun_seconds, free_units):
+    """Returns a layer whose attention output the forward pass keeps."""
+    return ChainLayer(rerun_seconds, 0, 0, free_units, free_units)
+
+
+def seconds_of(keeps, layers, input_units, free_at_end):
+    """Returns the time of a schedule by following what backward does, or infinity if the schedule does not fit."""
+    pairs = zip(keeps, layers, strict=True)
+    keeps = [keep if layer.attention_units else Keep(input_from=keep.input_from) for keep, layer in pairs]
+    inputs = {index for index, keep in enumerate(keeps) if keep.input_from == FORWARD}
+    attentions = set()
+    if input_units * len(inputs) > free_at_end:
+        return math.inf
+    seconds = 0
+    for step in Plan(tuple(keeps), Tiling(True, True, None)).backward_steps():
+        layer = layers[step.layer]
+        inputs = inputs.union(step.new_inputs) - {step.layer}
+        attentions = attentions.union(step.new_attentions) - {step.layer}
+        taken = input_units * len(inputs) + sum(layers[index].attention_units for index in attentions)
+        if taken > (layer.free_units if step.attends else layer.free_units_with_attention):
+            return math.inf
+        seconds += sum(layers[index].rerun_seconds for index, _ in step.reruns)
+        if step.attends:
+            seconds += layer.attend_seconds
+    return seconds
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_no_way_to_store_inputs_is_faster(seed):
-    generator, count, size = random.Random(seed), 5, 2
-    free, links = generator.randint(2, 9), []
+    generator, count, input_units = random.Random(seed), 5, 2
+    free = generator.randint(2, 9)
+    free_at_end = free + input_units
+    layers = []
     for _ in range(count):
-        attend, rest, is_dropped = generator.randint(1, 9), generator.randint(1, 9), generator.random() < 0.6
-        links.append(Link(rest + attend, attend, 3, free, free - 1) if is_dropped else Link(rest, 0, 0, free, free))
-    ours, fits = seconds_and_fit(schedule(links, size, 0, free + size), links, size, free + size)
-    inputs = [[FORWARD], *([FORWARD, *range(at, count)] for at in range(1, count))]
-    others = (
-        seconds_and_fit([Keep(False, at, NEVER) for at in stores], links, size, free + size)
-        for stores in itertools.product(*inputs)
-    )
-    assert fits and ours <= min(seconds for seconds, it_fits in others if it_fits)
+        attend, rest = generator.randint(1, 9), generator.randint(1, 9)
+        if generator.random() < 0.6:
+            layers.append(ChainLayer(rest + attend, attend, 3, free, free - 1))
+        else:
+            layers.append(keeping_attention(rest, free))
+
+    ours = seconds_of(schedule(layers, input_units, 0, free_at_end), layers, input_units, free_at_end)
+    assert ours < math.inf
+    choices = [[FORWARD]] + [[FORWARD, *range(index, count)] for index in range(1, count)]
+    for stores in itertools.product(*choices):
+        keeps = [Keep(input_from=store, attention_from=NEVER) for store in stores]
+        assert ours <= seconds_of(keeps, layers, input_units, free_at_end)
 
 
-def test_segments_grow_toward_the_front():
+def test_stretches_between_stored_inputs_grow_toward_the_front():
     """With 35 vectors beside those of the layer in backward, 32 layers keep each attention output and 5 inputs."""
-    links = [Link(1, 0, 0, 35 - at, 35 - at) for at in range(32)]
-    starts = [at for at, keep in enumerate(schedule(links, 1, 0, 99)) if keep.input_from == FORWARD]
+    layers = [keeping_attention(1, 35 - index) for index in range(32)]
+    starts = [index for index, keep in enumerate(schedule(layers, 1, 0, 99)) if keep.input_from == FORWARD]
     lengths = [stop - start for start, stop in itertools.pairwise([*starts, 32])]
     assert len(lengths) == 5 and lengths[-3:] == [7, 3, 1]
 
 
-def test_a_rerun_stores_attention_s_output_where_there_is_room():
-    links = [Link(10, 9, 1, 6, 6)] * 4
-    assert schedule(links, 1, 0, 1) == [
-        Keep(False, FORWARD, 3),
-        Keep(False, 3, 3),
-        Keep(False, 3, 3),
-        Keep(False, 3, NEVER),
+def test_a_rerun_stores_attention_s_output_where_that_fits():
+    layer = ChainLayer(rerun_seconds=10, attend_seconds=9, attention_units=1, free_units=6, free_units_with_attention=6)
+    assert schedule([layer] * 4, 1, 0, 1) == [
+        Keep(input_from=FORWARD, attention_from=3),
+        Keep(input_from=3, attention_from=3),
+        Keep(input_from=3, attention_from=3),
+        Keep(input_from=3, attention_from=NEVER),
     ]
 
 
-def test_inputs_that_leave_the_device_take_no_room():
-    links = [Link(1, 0, 0, 0, 0)] * 6
-    assert schedule(links, 1, 0, 9) is None
-    assert [keep.input_from for keep in schedule(links, 1, 6, 9)] == [FORWARD] * 6
+def test_offloaded_inputs_take_no_device_memory():
+    layers = [keeping_attention(1, free_units=0)] * 6
+    assert schedule(layers, 1, offloaded=0, free_at_end=9) is None
+    assert [keep.input_from for keep in schedule(layers, 1, offloaded=6, free_at_end=9)] == [FORWARD] * 6

@@ -1,7 +1,9 @@
-"""What we assume of torch's private names."""
+"""Checks what we assume of torch's private names, and that our patches of torch stay on one thread."""
 
 import inspect
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -19,14 +21,18 @@ def call(module):
 @pytest.mark.parametrize("kind", REGISTER)
 def test_hook_tables(kind):
     module, calls = nn.Linear(2, 2), []
-    handle = getattr(module, f"register_{kind}")(hook := lambda *args: calls.append(kind))
+
+    def hook(*args):
+        calls.append(kind)
+
+    handle = getattr(module, f"register_{kind}")(hook)
     assert upstream.hook_tables(module) == [{handle.id: hook}]
     with upstream.with_hooks(module, upstream.copy_hooks(module, without=lambda other: other is hook)):
         call(module)
     assert not calls
     call(module)
     assert calls == [kind]
-    assert upstream.take_backward_hooks(module, bool) == [hook] * (kind == "full_backward_hook")
+    assert upstream.take_backward_hooks(module, bool) == ([hook] if kind == "full_backward_hook" else [])
 
 
 def test_no_hook_table_is_unknown():
@@ -43,7 +49,7 @@ def test_global_hook_tables(kind):
 def test_call_impl_is_the_whole_call():
     module, calls = nn.Identity(), []
     module.register_forward_hook(lambda *args: calls.append(None))
-    with upstream.intercept_call(module, lambda value: value + 1):
+    with upstream.patch_call(module, lambda value: value + 1):
         assert module(1) == 2 and not calls
     assert upstream.whole_call(module)(1) == 1 and calls
 
@@ -145,8 +151,26 @@ def test_version_of_a_tensor():
         assert upstream.version_of(tensor) != upstream.version_of(tensor)
 
 
-def test_buffers_are_swapped_for_a_block():
-    norm = torch.nn.BatchNorm1d(3)
-    with upstream.with_buffers(norm, lambda buffer: buffer.to("meta")):
-        assert norm.running_mean.is_meta
-    assert norm.running_mean.is_cpu
+def on_another_thread(function, *args):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *args).result()
+
+
+def test_autocast_accepts_meta_on_the_calling_thread_only():
+    real_autocast = torch.autocast
+    with upstream.autocast_accepts_meta():
+        with torch.autocast(device_type="meta", enabled=False), torch.autocast("cpu"):
+            assert torch.is_autocast_enabled("cpu")
+        with pytest.raises(RuntimeError):
+            on_another_thread(torch.autocast, "meta")
+    assert torch.autocast is real_autocast
+
+
+def test_device_properties_accept_meta_on_the_calling_thread_only():
+    meta = torch.device("meta")
+    with mock.patch("torch.cuda.get_device_properties", lambda device: device):
+        with upstream.device_properties_accept_meta():
+            assert torch.cuda.get_device_properties(meta) is None
+            assert torch.cuda.get_device_properties(1) == 1
+            assert on_another_thread(torch.cuda.get_device_properties, meta) == meta
+        assert torch.cuda.get_device_properties(meta) == meta

@@ -1,0 +1,24 @@
+"""Holds the small terms that several of the cost formulas share."""
+
+from deepspeed_alst.config import Settings
+from deepspeed_alst.planner.ledger import Counts
+from deepspeed_alst.planner.profile import TileProfile
+
+FP32_BYTES = 4
+
+
+def chunks_per_rank(settings: Settings) -> int:
+    """Returns how many chunks of the sequence a rank holds. With a ring it has an early and a late one."""
+    return 2 if settings.ring_size > 1 else 1
+
+
+def gradient_sum_bytes(profile: TileProfile) -> float:
+    """Returns the size of the fp32 sums in which several tiles add up their weight gradients."""
+    return FP32_BYTES * profile.trained_weights
+
+
+def gradient_sum_work(profile: TileProfile, tiles: int, itemsize: int) -> Counts:
+    """Returns the work of adding the tiles' weight gradients to their fp32 sums. A single tile needs no sums."""
+    if tiles == 1:
+        return Counts()
+    return Counts(bytes_moved=tiles * profile.trained_weights * (2 * FP32_BYTES + itemsize))

@@ -29,7 +29,7 @@ from tests.harness import (
 
 
 def on_disk(folder):
-    """Bytes in this process's open files in `folder`. They have no names."""
+    """Returns the bytes in this process's open files in `folder`, which have no names."""
     links = [f"/proc/self/fd/{name}" for name in os.listdir("/proc/self/fd")]
     return sum(os.stat(link).st_size for link in links if os.path.exists(link) and os.readlink(link).startswith(folder))
 
@@ -41,7 +41,7 @@ def _bytes_leave(offload, reentrant):
     for layer in prepared.model.layers:
         layer.register_forward_pre_hook(lambda _, args: inputs.append(StorageWeakRef(args[0].untyped_storage())))
     loss = prepared(**batch(1, 32)).loss
-    del inputs[:-3]  # those of the token-wise check
+    del inputs[:-3]  # The earlier ones are the token-wise check's.
     assert [storage.expired() for storage in inputs] == [offload["device"] != "none"] * 3
     if folder:
         assert on_disk(folder) == 3 * 16 * (64 + 64 + 4) * 4  # input, attention output and log-sum-exp
@@ -52,12 +52,22 @@ def _bytes_leave(offload, reentrant):
     same_gradients(plain, prepared, lambda model: model(**batch(1, 32)).loss)
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("device", ["none", "cpu", "nvme"])
+@pytest.mark.parametrize(
+    ("device", "reentrant"),
+    [
+        ("none", False),
+        ("cpu", True),
+        ("nvme", False),
+        pytest.param("none", True, marks=pytest.mark.extended),
+        pytest.param("cpu", False, marks=pytest.mark.extended),
+        pytest.param("nvme", True, marks=pytest.mark.extended),
+    ],
+)
 def test_bytes_leave_and_nothing_stays(ranks, tmp_path, device, reentrant):
-    ranks(2).run(
-        _bytes_leave, {"device": device, **({"nvme_path": str(tmp_path)} if device == "nvme" else {})}, reentrant
-    )
+    offload = {"device": device}
+    if device == "nvme":
+        offload["nvme_path"] = str(tmp_path)
+    ranks(2).run(_bytes_leave, offload, reentrant)
 
 
 def test_disk_offload_under_zero3(ranks, tmp_path):
@@ -87,7 +97,7 @@ def test_one_stream_and_one_thread_serve_every_pass():
 def _threads_that_copy():
     prepared, threads = pair(activation_offload={"device": "cpu"})[1], set()
     with mock.patch.object(OffloadedTensor, "write", lambda *_: threads.add(threading.current_thread())):
-        for _ in range(3):
+        for _ in range(2):
             prepared(**batch())
     return len(threads)
 

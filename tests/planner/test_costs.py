@@ -1,5 +1,6 @@
-"""The planner's formulas against what real passes allocate and compute."""
+"""Compares the planner's formulas with what real passes allocate and compute."""
 
+import dataclasses
 from unittest import mock
 
 import pytest
@@ -12,6 +13,7 @@ from deepspeed_alst.kernels.cpu import CpuKernel
 from deepspeed_alst.planner.budget import Budget
 from deepspeed_alst.planner.cards import card_like
 from deepspeed_alst.planner.costs import PassCosts, Workload
+from deepspeed_alst.planner.layer_costs import LayerCosts
 from deepspeed_alst.planner.ledger import Ledger
 from deepspeed_alst.planner.measure import measure
 from deepspeed_alst.planner.profile import HeadWork
@@ -28,7 +30,12 @@ KEEPS = {
     "graphs": [Keep(everything=True)] * LAYERS,
     "checkpoints": [Keep()] * LAYERS,
     "no attention": [Keep(attention_from=NEVER)] * LAYERS,
-    "rebuilt": [Keep(attention_from=NEVER), Keep(False, 3, 3), Keep(False, 3, NEVER), Keep(input_from=3)],
+    "rebuilt": [
+        Keep(attention_from=NEVER),
+        Keep(input_from=3, attention_from=3),
+        Keep(input_from=3, attention_from=NEVER),
+        Keep(input_from=3),
+    ],
     "offloaded": [Keep(input_place=HOST, attention_place=HOST)] * LAYERS,
 }
 
@@ -99,16 +106,39 @@ def case(name, keeps, tile, work=HeadWork.LOSS, extended=True, **section):
     ],
 )
 def test_formulas_match_a_real_pass(ranks, name, keeps, tile, section, work):
-    peak, flops = map(min, zip(*ranks(2).run(_predicted_over_real, name, keeps, tile, section, work), strict=True))
+    ratios = ranks(2).run(_predicted_over_real, name, keeps, tile, section, work)
+    peak = min(peak for peak, _ in ratios)  # The formulas are for the busiest rank.
+    flops = min(flops for _, flops in ratios)
     assert SIZE_SHARE <= peak <= 1.15
     if section.get("activation_checkpointing", True):
         assert flops == pytest.approx(1, abs=0.15 if name in MODELS else 0.03)
 
 
+@pytest.mark.parametrize("tile", [64, TOKENS])
+def test_a_second_exchange_point_adds_its_output_and_three_runs_of_the_tiles(tile):
+    model = build(tiny(layers=1))
+    (layer,) = measure(model, model.forward, None, "auto", False).layers
+    attending_twice = dataclasses.replace(layer, exchange_points=[*layer.attention, *layer.attention])
+    settings, tiling = read_settings({"sequence_parallel": {"size": 2}}), Tiling(tile, tile, None)
+    once, twice = (LayerCosts(profile, settings, TOKENS, 1, 4, on_cpu=True) for profile in (layer, attending_twice))
+
+    output = once.attention_output(tiling)
+    assert twice.attention_output(tiling) == 2 * output
+    for has_attention in (False, True):  # The second output has a gradient too.
+        assert twice.peak(tiling, False, has_attention) >= once.peak(tiling, False, has_attention) + 2 * output
+
+    matrices = [module.weight for module in model.model.layers[0].modules() if isinstance(module, torch.nn.Linear)]
+    one_run = 2 * sum(weight.numel() for weight in matrices) * TOKENS // 2
+    flops_once, flops_twice = (costs.work(tiling).checkpointed.flops for costs in (once, twice))
+    assert flops_twice["fp32 products"] >= flops_once["fp32 products"] + 3 * one_run
+    assert flops_twice["fp32 cpu forward"] == 2 * flops_once["fp32 cpu forward"] > 0
+
+
 @pytest.mark.parametrize(("family", "pairs"), [("llama", 55 + 465), ("mistral", 34 + 114)])
 def test_model_flops_are_six_for_each_weight_and_token_and_those_of_attention(family, pairs):
     model = build(tiny(family, **({"sliding_window": 4} if family == "mistral" else {})))
-    config, matrices = model.config, [each.weight for each in model.modules() if isinstance(each, torch.nn.Linear)]
+    config = model.config
+    matrices = [module.weight for module in model.modules() if isinstance(module, torch.nn.Linear)]
     attention = 12 * pairs * config.num_hidden_layers * config.num_attention_heads * config.head_dim
     expected = 6 * 40 * sum(weight.numel() for weight in matrices) + attention
     assert model_flops(measure(model, model.forward, None, "auto", False), [10, 30]) == pytest.approx(expected)

@@ -1,4 +1,4 @@
-"""What counts as free."""
+"""The limits of control groups count in the host's free memory."""
 
 import types
 

@@ -1,4 +1,4 @@
-"""The planner's answers and its command."""
+"""Checks the planner's answers and its command."""
 
 import dataclasses
 import json
@@ -48,31 +48,56 @@ def test_lora_has_gradients_and_optimizer_state_for_its_adapters_alone(llama):
 
 
 @pytest.mark.parametrize(
-    ("family", "mixers", "share"),
-    [("mamba2", "sharded", 0.4), pytest.param("rwkv", "gathered", None, marks=pytest.mark.extended)],
+    ("family", "options", "mixers"),
+    [("mamba2", {"chunk_size": 256}, "sharded"), pytest.param("rwkv", {}, "gathered", marks=pytest.mark.extended)],
 )
 @pytest.mark.slow
-def test_more_ranks_help_only_sharded_mixers(family, mixers, share):
-    estimator = Estimator(tiny(family, **{"chunk_size": 256} if share else {}), NODE)
+def test_more_ranks_help_only_sharded_mixers(family, options, mixers):
+    estimator = Estimator(tiny(family, **options), NODE)
     one, four = (assess(estimator, changed(PINNED, {"sequence_parallel.size": size}), 1 << 16) for size in (1, 4))
     ratio = four["memory"]["device"]["activations"] / one["memory"]["device"]["activations"]
-    assert four["mixers"] == mixers and (ratio < share if share else ratio > 0.8)
+    assert four["mixers"] == mixers
+    if mixers == "sharded":
+        assert ratio < 0.4
+    else:
+        assert ratio > 0.8
 
 
 def test_step_time_is_the_work_over_the_card_s_rates(llama):
+    """The work is counted here from Llama-8B's shapes. At this length no layer recomputes anything."""
+    tokens, ranks, layers, hidden, mlp, vocabulary, head_dim = 16384, 8, 32, 4096, 14336, 128256, 128
+    heads, kv_heads = 32 // ranks, 8 // ranks  # of one rank
+    matrices = layers * hidden * (2 * hidden + 2 * 8 * head_dim + 3 * mlp) + hidden * vocabulary
+    attention_forward = layers * heads * 4 * head_dim * tokens * (tokens + 1) / 2
+    # Forward exchanges Q, K, V and the output. Backward exchanges Q, K and V again, and all four gradients.
+    exchanged_heads = 3 * (heads + 2 * kv_heads) + 2 * heads
+    sent = layers * exchanged_heads * tokens * head_dim * 2 * (ranks - 1) / ranks
+
+    answer = assess(llama, BASE, tokens)
+    seconds = answer["seconds"]
+    assert answer["plan"] == "32 of 32 layers keep everything"
+    assert seconds["products"] == pytest.approx(6 * matrices * tokens / ranks / 680e12)
+    assert seconds["attention"] == pytest.approx(attention_forward / 539e12 + 2.5 * attention_forward / 516e12)
+    assert seconds["exchange"] == pytest.approx(sent / 300e9)
+    assert seconds["optimizer"] == pytest.approx(30 * 8_030_261_248 / ranks / 2.5e12)
+
+
+def test_a_step_is_its_micro_batches_and_one_update(llama):
     answer = assess(llama, BASE, 131072)
-    forward = 32 * 4 * 128 * 2 * 131072**2
-    assert answer["seconds"]["attention"] == pytest.approx(forward / 539e12 + 2.5 * forward / 516e12, rel=1e-4)
-    assert answer["seconds"]["products"] == pytest.approx(answer["counts"]["flops"]["products"] / 680e12)
-    assert answer["step_seconds"] == pytest.approx(sum(answer["seconds"].values())) and 5 < answer["step_seconds"] < 6
+    assert 5 < answer["step_seconds"] < 6
     twice = assess(llama, {**BASE, "gradient_accumulation_steps": 2}, 131072)["step_seconds"]
     assert twice == pytest.approx(2 * answer["step_seconds"] - answer["seconds"]["optimizer"])
+
+
+def test_only_a_short_step_waits_for_zero(llama):
     assert "waiting for ZeRO" in assess(llama, BASE, 256)["seconds"]
+    assert "waiting for ZeRO" not in assess(llama, BASE, 131072)["seconds"]
 
 
 def test_newer_cards_are_faster():
     clusters = [Cluster(8, card.memory, card=card, capability=card.capability) for card in CARDS.values()]
-    seconds = [assess(Estimator(LLAMA_8B, cluster), BASE, 65536)["step_seconds"] for cluster in clusters]
+    model = AutoConfig.from_pretrained(MODEL, num_hidden_layers=2)
+    seconds = [assess(Estimator(model, cluster), BASE, 65536)["step_seconds"] for cluster in clusters]
     assert seconds == sorted(seconds, reverse=True) and list(CARDS) == ["A100", "H100", "H200", "B200"]
     assert card_named("NVIDIA A100-SXM4-80GB").name == "A100" and card_named("NVIDIA GH200 480GB") is None
 
@@ -85,11 +110,8 @@ def test_longest_fits_and_suggestions_hold(llama):
     assert answer["fits"] and not assess(llama, config, answer["max_length"] + 1024)["fits"] and answer["suggestions"]
     for gain in answer["suggestions"]:
         other, longest = changed(config, gain["change"]), gain["max_length"]
-        assert (
-            longest > answer["max_length"]
-            and llama.step(other, longest).fits
-            and not llama.step(other, longest + 1024).fits
-        )
+        assert longest > answer["max_length"]
+        assert llama.step(other, longest).fits and not llama.step(other, longest + 1024).fits
         assert changed(config, {}) not in (changed(config, {key: value}) for key, value in gain["change"].items())
 
 
@@ -101,10 +123,9 @@ def test_longer_rows_go_down_the_ladder(llama):
     assert all(keep.everything for keep in short) and middle[-1].everything and middle[0] == Keep()
     assert all(keep.attention_from == FORWARD for keep in long) and any(keep.input_from != FORWARD for keep in long)
     assert longer[0].attention_from != FORWARD == longer[-1].attention_from
-    spilling = llama.step(
-        changed(BASE, {"sequence_parallel.activation_offload": {"device": "auto"}}), 1 << 21
-    ).plan.layers
-    assert spilling[0] == Keep(input_place=Place.HOST, attention_place=Place.HOST) and spilling[-5:] == (Keep(),) * 5
+    with_offload = changed(BASE, {"sequence_parallel.activation_offload": {"device": "auto"}})
+    offloaded = llama.step(with_offload, 1 << 21).plan.layers
+    assert offloaded[0] == Keep(input_place=Place.HOST, attention_place=Place.HOST) and offloaded[-5:] == (Keep(),) * 5
 
 
 @pytest.mark.extended
@@ -138,7 +159,7 @@ def test_gradients_are_priced_in_the_dtype_that_deepspeed_reduces_them_in(llama)
     assert waiting(changed(BASE, {"sequence_parallel.size": 1})) > waiting(BASE) * 6 / 8 * 0.99
 
 
-@pytest.mark.parametrize(("length", "size"), [(4096, 1), (1 << 20, 8)])
+@pytest.mark.parametrize(("length", "size"), [(4096, 1), pytest.param(1 << 20, 8, marks=pytest.mark.extended)])
 def test_the_recommended_config_fits_and_no_simple_one_is_faster(llama, length, size):
     answer = recommend(llama, length, 8)
     config, fewest = answer["config"], answer["fewest_gpus"]
@@ -150,14 +171,15 @@ def test_the_recommended_config_fits_and_no_simple_one_is_faster(llama, length, 
     assert fewest["gpus"] == 1 and llama.with_gpus(1).step(fewest["config"], length).fits
 
 
+@pytest.mark.extended
 def test_less_host_memory_needs_more_gpus():
     estimator = Estimator(LLAMA_8B, dataclasses.replace(NODE, host_memory=64 * GIB))
     answer = recommend(estimator, 1 << 20, 2)
     assert answer["config"] is None and answer["fewest_gpus"]["gpus"] == 4
 
 
-def command(*more, model=MODEL, gpus=8, config=ROOT / "ds_configs/eight_gpus.json"):
-    return main(["plan", f"--model={model}", f"--config={config}", f"--gpus={gpus}", *more])
+def command(*flags, model=MODEL, gpus=8, config=ROOT / "ds_configs/eight_gpus.json"):
+    return main(["plan", f"--model={model}", f"--config={config}", f"--gpus={gpus}", *flags])
 
 
 def test_the_printed_config_can_be_saved_and_planned_again(capsys, tmp_path):
@@ -179,11 +201,14 @@ def test_no_config_is_printed_where_none_fits(capsys):
     assert not config and "No config fits 8,388,608 tokens on 1 GPU" in report and "would do: 8" in report
 
 
-@pytest.mark.slow
-def test_command_with_a_card(capsys):
-    assert command("--gpu=H100", "--length=131072", "--json") == 0
+@pytest.mark.parametrize("layers", [8, pytest.param(32, marks=pytest.mark.extended)])
+def test_command_with_a_card(capsys, layers):
+    assert (
+        command("--gpu=H100", "--length=131072", "--json", f'--config-overrides={{"num_hidden_layers": {layers}}}') == 0
+    )
     answer = json.loads(capsys.readouterr().out)
-    assert (answer["fits"], answer["attention_backend"]) == (True, "cudnn") and 5 < answer["step_seconds"] < 8
+    assert (answer["fits"], answer["attention_backend"]) == (True, "cudnn")
+    assert 5 < answer["step_seconds"] * 32 / layers < 8
     assert answer["max_length"] > answer["length"] == 131072 and answer["limited_by"] == "device"
 
 

@@ -37,6 +37,10 @@ class AttentionCall(NamedTuple):
     softmax: SoftmaxOptions
     mask: MaskSpec
 
+    def ones_like_output(self) -> Tensor:
+        """Returns ones in the form of this call's output, `[heads, tokens, value dim]`."""
+        return self.v.new_ones(len(self.q), self.q.shape[1], self.v.shape[2])
+
 
 # This computes attention, and returns `[heads, tokens, value dim]`.
 Attend = Callable[[AttentionCall], Tensor]

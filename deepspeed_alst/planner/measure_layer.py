@@ -1,7 +1,7 @@
 """Measures one decoder layer. Its attention and its mixers are taken out, and described on their own."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,6 +23,7 @@ from deepspeed_alst.planner.profile import AttentionShape, LayerProfile, Line, M
 from deepspeed_alst.planner.sampling import TileRun
 from deepspeed_alst.recurrence.base import Recurrence
 from deepspeed_alst.tiling.functions import widest
+from deepspeed_alst.tiling.points import Exchange
 from deepspeed_alst.tiling.trace import trace_layer
 from deepspeed_alst.trees import tensors_in, token_dim, with_tensors
 from deepspeed_alst.upstream.patching import patch_attribute
@@ -150,16 +151,22 @@ class LayerRun:
     def _skipped_products(self) -> SkippedProducts:
         """Traces the layer as a real pass does, to find the GEMMs that its reruns skip."""
 
-        def run(attend: Attend) -> Any:
-            with self._intercepted(attend, self._stand_in_for_mixer):
+        def run(exchange: Exchange) -> Any:
+            with self._intercepted(functools.partial(exchange, "attention"), self._stand_in_for_mixer):
                 return self._call()
 
         with MetaLedger(self._context.cache), unrecorded():
-            trace = trace_layer(self._layer, run, torch.device("meta"))
+            trace = trace_layer(self._layer, run, lambda site, call: call.ones_like_output(), torch.device("meta"))
+        if not trace.sites:
+            return SkippedProducts(ends_layer=_flops_per_token(trace.unused(graph_to=[0])))
+        if len(trace.sites) > 1:  # The upper bounds for such layers count every GEMM.
+            return SkippedProducts()
+        attention, end = 0, 1
+        projections = trace.feeding[attention]
         return SkippedProducts(
-            feeds_attention=_flops_per_token(trace.feeds_attention),
-            ends_projection=_flops_per_token(trace.ends_projection),
-            ends_layer=_flops_per_token(trace.ends_layer),
+            feeds_attention=_flops_per_token(trace.unused(values_at=[end])),
+            ends_projection=_flops_per_token(projections & {*trace.unused(graph_to=[attention])}),
+            ends_layer=_flops_per_token({*trace.unused(graph_to=[end])} - projections),
         )
 
 
@@ -199,7 +206,7 @@ class _MixerRun:
     def _advance(self, recurrence: Recurrence) -> Tensor:
         """Runs a convolution or a scan over one document, and notes the size of its state."""
         self._tile.note_exchange()
-        output, state = recurrence.over_documents([recurrence.tokens[0].shape[1]], None)
+        output, state = recurrence.as_one_document()
         self._state_bytes += state.nbytes
         return output
 
@@ -220,5 +227,5 @@ class _FusedRmsNorm(torch.autograd.Function):
         return inputs_grad, None, weight_grad, None
 
 
-def _flops_per_token(linears: Sequence[nn.Linear]) -> float:
+def _flops_per_token(linears: Iterable[Any]) -> float:
     return sum(2 * linear.weight.numel() for linear in linears)

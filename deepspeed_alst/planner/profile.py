@@ -109,7 +109,13 @@ class MixerProfile(NamedTuple):
 
 
 class SkippedProducts(NamedTuple):
-    """Holds the FLOPs for each token of the GEMMs that reruns skip. The fields are those of `LayerTrace`."""
+    """Holds the FLOPs for each token of the GEMMs that reruns skip.
+
+    Attributes:
+        feeds_attention: These GEMMs are of no use once attention's output is known.
+        ends_projection: These come before attention, and backward needs their inputs but not their results.
+        ends_layer: These are the like after attention, or in a layer without it.
+    """
 
     feeds_attention: float = 0
     ends_projection: float = 0

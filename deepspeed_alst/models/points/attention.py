@@ -61,7 +61,7 @@ class AttentionSite(Site):
         return without_temperature_tuning(indexes_tokens(self._layer))
 
     def on_few_tokens(self, call: AttentionCall, context: PassContext) -> Tensor:
-        return call.v.new_ones(len(call.q), call.q.shape[1], call.v.shape[2])
+        return call.ones_like_output()
 
     def point_factory(self, example: Example, context: PassContext, options: PointOptions) -> PointFactory:
         seed = _dropout_seed(options)

@@ -1,4 +1,4 @@
-"""Exact long-sequence training for Hugging Face models, from a DeepSpeed config."""
+"""This package trains Hugging Face models on long sequences exactly, set up by a section of a DeepSpeed config."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -33,8 +33,8 @@ __all__ = [
     "zigzag",
 ]
 
-# Names load on first use: DeepSpeed takes seconds to import, and the Trainer needs an optional package.
-_HOMES = {
+# A name is imported on first use, since DeepSpeed takes seconds to import and the Trainer needs an optional package.
+_MODULE_OF = {
     "SequenceParallelMixin": "integrations.trainer",
     "Trainer": "integrations.trainer",
     "guard_steps": "runtime.guard",
@@ -52,8 +52,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-    if name in __all__:
+    if name in _MODULE_OF:
+        return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+    if name in __all__:  # The other exported names are submodules.
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

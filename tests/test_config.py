@@ -1,3 +1,5 @@
+"""Tests loading a DeepSpeed config, and the messages for a bad one."""
+
 import base64
 import json
 
@@ -65,11 +67,11 @@ def test_flat_size_key_is_honoured():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_files_as_people_save_them(tmp_path, encoding):
     (tmp_path / "c.json").write_bytes(f"\n// a comment\n{TEXT}\n\n".replace("\n", "\r\n").encode(encoding))
-    assert (
-        load_config(tmp_path / "c.json")
-        == load_config(base64.urlsafe_b64encode(TEXT.encode()).decode())
-        == json.loads(TEXT)
-    )
+    assert load_config(tmp_path / "c.json") == json.loads(TEXT)
+
+
+def test_base64_text():
+    assert load_config(base64.urlsafe_b64encode(TEXT.encode()).decode()) == json.loads(TEXT)
 
 
 @pytest.mark.parametrize("spelling", ["False", '"False"', '"false"', '"no"'])

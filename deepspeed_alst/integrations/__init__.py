@@ -1,1 +1,1 @@
-"""accelerate, the transformers Trainer, and TRL. It may import `runtime` and all above."""
+"""This package makes accelerate, the transformers Trainer and TRL treat each replica as one device."""

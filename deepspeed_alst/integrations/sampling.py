@@ -1,172 +1,188 @@
-"""TRL's trainers that sample. A replica's first rank samples and scores as its one device would, and tells the rest."""
+"""Adapts the TRL trainers that sample from a model.
 
-import collections
-import copy
+Sampling is not sharded. A replica's first rank, its leader, samples and scores as the replica's one device would, and
+the other ranks get the result.
+"""
+
 import functools
-import pickle
 import random
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from deepspeed_alst.devices import seeded
-from deepspeed_alst.integrations.accelerator import Replicas
-from deepspeed_alst.models.forward.prepared import PreparedModel
+from deepspeed_alst.integrations.leader import LeaderRunner
+from deepspeed_alst.integrations.replicas import Replicas
 from deepspeed_alst.parallel.collectives import gather_or_raise, share_first
 from deepspeed_alst.parallel.groups import world_group
 from deepspeed_alst.upstream import trl
-from deepspeed_alst.upstream.patching import patch_attribute, require
-from deepspeed_alst.zero.hooks import without_zero_hooks
 
 
-class Sampling:
-    """`models` are the trainer's prepared models. The list may grow."""
+class OneDeviceForward:
+    """A `OneDeviceForward` wraps the forward of a sampling trainer's models, so that they act as on one device.
 
-    def __init__(self, trainer: Any, replicas: Replicas, models: Sequence[PreparedModel]) -> None:
-        self._trainer, self._replicas, self._models = trainer, replicas, models
-        self._passes: collections.Counter[int] = collections.Counter()
-        self._stopped, self._has_prompts = False, True
-        self._scoring: dict[type, type] = {}
+    Left padding counts in the positions, as it does in a plain model. Each pass also draws its random numbers from a
+    seed of its own, which leaves the sampler's random stream untouched.
+    """
 
-    def take_over_rollouts(self) -> None:
-        """For GRPO, RLOO and Distillation."""
-        trainer = self._trainer
-        trl.wrap_method(trainer, trl.ROLL_OUT, self._roll_out)
-        trl.wrap_method(trainer, trl.GENERATE, self._generate)
-        if hasattr(trainer, "reward_funcs"):
-            trl.wrap_method(trainer, trl.REWARDS, self._rewards)
-        elif kinds := require(trainer, trl.SCORING_ENVIRONMENTS):
-            self._scoring = {kind: type(kind.__name__, (_Scored,), {}) for kind in kinds}
-            setattr(trainer, trl.SCORING_ENVIRONMENTS, list(self._scoring.values()))
-        if self._replicas.members.rank and getattr(trainer, "environment_factories", None):
-            trl.replace_environments(trainer, _IdleEnvironment)
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._step: int | None = None
+        self._passes_in_step = 0
 
-    def take_over_gkd(self) -> None:
-        trl.wrap_method(self._trainer, trl.MAYBE_GENERATE, self._with_one_coin)
-        trl.wrap_method(self._trainer, "generate_on_policy_outputs", self._generate_tensors)
-
-    def as_on_one_device(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Wraps a model's forward. It counts left padding in positions, and leaves the sampler's random numbers."""
+    def __call__(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         ids, mask = kwargs.get("input_ids"), kwargs.get("attention_mask")
         if isinstance(ids, Tensor) and isinstance(mask, Tensor) and mask.shape == ids.shape:
             kwargs.setdefault("position_ids", torch.arange(ids.shape[1], device=ids.device)[None])
-        step = self._trainer.state.global_step
-        self._passes = collections.Counter({step: self._passes[step] + 1})
-        with seeded(torch.device("cpu"), hash((self._trainer.args.seed, step, self._passes[step])) % 2**63):
+        with seeded(torch.device("cpu"), self._next_seed()):
             return forward(*args, **kwargs)
 
+    def _next_seed(self) -> int:
+        """Returns a seed that depends on the step and the pass within it, so that a resumed run draws the same."""
+        step = self._trainer.state.global_step
+        if step != self._step:
+            self._step = step
+            self._passes_in_step = 0
+        self._passes_in_step += 1
+        return hash((self._trainer.args.seed, step, self._passes_in_step)) % 2**63
+
+
+def adapt_gkd_sampling(trainer: Any, leader: LeaderRunner) -> None:
+    """Makes all ranks of a `GKDTrainer` agree on whether to sample a batch, and makes only the leaders sample."""
+
+    def choose_alike(choose: Callable[..., Any], inputs: Any) -> Any:
+        random.setstate(share_first(random.getstate(), world_group()))
+        return choose(inputs)
+
+    def generate_on_leader(generate: Callable[..., Any], *args: Any) -> list[Tensor]:
+        tensors = leader.run(lambda: [tensor.cpu() for tensor in generate(*args)])
+        return [tensor.to(trainer.accelerator.device) for tensor in tensors]
+
+    trl.wrap_gkd_sampling_choice(trainer, choose_alike)
+    trl.wrap_gkd_generation(trainer, generate_on_leader)
+
+
+class Rollouts:
+    """`Rollouts` adapts the rollouts of GRPO, RLOO and Distillation.
+
+    In a rollout the trainer resets its environments, samples completions, and computes their rewards. Those three
+    steps run on the leaders. The rest, such as reward models and log-probabilities, runs sharded on all ranks.
+    """
+
+    def __init__(self, trainer: Any, replicas: Replicas, leader: LeaderRunner) -> None:
+        self._trainer = trainer
+        self._replicas = replicas
+        self._leader = leader
+        self._has_environments = bool(getattr(trainer, "environment_factories", None))
+        self._is_resetting_environments = False
+        # Distillation logs the rewards of these environment classes. Each has a stand-in class at the same index.
+        self._scoring_classes: list[type] = []
+        self._stand_in_classes: list[type] = []
+
+    def install(self) -> None:
+        """Patches the trainer instance, for good."""
+        trainer = self._trainer
+        trl.wrap_rollout(trainer, self._roll_out)
+        trl.wrap_generation(trainer, self._generate)
+        if hasattr(trainer, "reward_funcs"):
+            trl.wrap_reward_calculation(trainer, self._calculate_rewards)
+        else:
+            self._scoring_classes = trl.scoring_environment_classes(trainer)
+            # A stand-in has its original's name, under which the trainer logs the reward.
+            self._stand_in_classes = [type(cls.__name__, (_ScoredEnvironment,), {}) for cls in self._scoring_classes]
+            trl.set_scoring_environment_classes(trainer, self._stand_in_classes)
+        if self._has_environments and not self._replicas.is_leader:
+            trl.replace_environment_factories(trainer, _IdleEnvironment)
+
     def _roll_out(self, roll_out: Callable[..., Any], *args: Any) -> Any:
-        with ExitStack() as stack:
-            stack.enter_context(trl.replaced(type(self._trainer), "gather", self._replicas.gather))
-            stack.enter_context(trl.replaced(type(self._trainer), "gather_object", self._replicas.gather_object))
-            self._has_prompts = False
+        trainer_class = type(self._trainer)
+        self._is_resetting_environments = True
+        with (
+            trl.gather_replaced(trainer_class, self._replicas.gather),
+            trl.gather_object_replaced(trainer_class, self._replicas.gather_object),
+        ):
             try:
                 return roll_out(*args)
             except Exception as error:
-                if not self._has_prompts:  # An environment failed, on a first rank alone.
+                if self._is_resetting_environments:
+                    # Only a leader has real environments. The other ranks wait for this news in `_generate`.
                     gather_or_raise(world_group(), error)
                 raise
 
     def _generate(self, generate: Callable[..., Any], prompts: Any) -> Any:
-        if not self._has_prompts:
-            self._has_prompts = True
+        if self._is_resetting_environments:
+            self._is_resetting_environments = False
             gather_or_raise(world_group(), None)
-        if getattr(self._trainer, "environment_factories", None):  # Their observations are part of the prompts.
+        if self._has_environments:  # The leader's environments have added their observations to its prompts.
             prompts[:] = share_first(prompts, self._replicas.members)
         with trl.weights_gathered(self._trainer):
-            outcome = self._attempt(functools.partial(generate, prompts))
-        # The dict holds a rollout's extra fields. Only reward functions read those, and they may not pickle.
-        result = self._share(*outcome, lambda result: [{} if isinstance(part, dict) else part for part in result])
-        if self._scoring:
-            self._score_environments()
+            outcome = self._leader.attempt(functools.partial(generate, prompts))
+        result = self._leader.share(outcome, for_other_ranks=_without_extra_fields)
+        if self._scoring_classes:
+            self._replace_environments_by_their_rewards()
         return result
 
-    def _score_environments(self) -> None:
-        """Distillation asks them for rewards on every rank, so it gets stand-ins with the first rank's answers."""
-        trainer, kinds, stand_ins = self._trainer, list(self._scoring), list(self._scoring.values())
+    def _replace_environments_by_their_rewards(self) -> None:
+        """Gives every rank stand-ins with the leader's rewards, since Distillation calls `get_reward` on all ranks."""
+        stand_ins = []
+        for class_index, reward in self._leader.run(self._environment_rewards):
+            if class_index is None:
+                stand_ins.append(None)
+            else:
+                stand_ins.append(self._stand_in_classes[class_index](reward))
+        trl.set_environments(self._trainer, stand_ins)
 
-        def ask() -> list[Any]:
-            return [
-                (kinds.index(type(each)), each.get_reward()) if type(each) in kinds else None
-                for each in trainer.environments
-            ]
+    def _environment_rewards(self) -> list[tuple[int | None, float | None]]:
+        """Returns each environment's index in the scoring classes and its reward, or two Nones if it has no reward."""
+        rewards: list[tuple[int | None, float | None]] = []
+        for environment in self._trainer.environments:
+            if type(environment) in self._scoring_classes:
+                rewards.append((self._scoring_classes.index(type(environment)), environment.get_reward()))
+            else:
+                rewards.append((None, None))
+        return rewards
 
-        trainer.environments = [each and stand_ins[each[0]](each[1]) for each in self._share(*self._attempt(ask))]
+    def _calculate_rewards(self, calculate: Callable[..., Tensor], *args: Any) -> Tensor:
+        """Returns the rewards of all replicas, shaped `[completions, reward functions]`.
 
-    def _rewards(self, calculate: Callable[..., Tensor], *args: Any) -> Tensor:
-        """Reward models run sharded. Functions run once, as they may be random or paid for."""
+        Reward models run sharded. Reward functions run on the leader alone, because they may be random or paid for.
+        """
         trainer = self._trainer
 
-        def of_kind(models: bool) -> Tensor:
-            chosen = [each if isinstance(each, nn.Module) == models else _no_reward for each in trainer.reward_funcs]
-            with patch_attribute(trainer, "reward_funcs", chosen), trl.replaced(type(trainer), "gather", Tensor.cpu):
+        def rewards_from(scorers: list[Any]) -> Tensor:
+            # The trainer ends by gathering the rewards. That step only moves them here, and one gather follows below.
+            with trl.reward_functions_replaced(trainer, scorers), trl.gather_replaced(type(trainer), Tensor.cpu):
                 return calculate(*args)
 
-        rewards = of_kind(True) + self._share(*self._attempt(lambda: of_kind(False)))
+        models = [scorer if isinstance(scorer, nn.Module) else _zero_reward for scorer in trainer.reward_funcs]
+        functions = [_zero_reward if isinstance(scorer, nn.Module) else scorer for scorer in trainer.reward_funcs]
+        rewards = rewards_from(models) + self._leader.run(lambda: rewards_from(functions))
         return self._replicas.gather(rewards.to(trainer.accelerator.device))
-
-    def _with_one_coin(self, maybe_generate: Callable[..., Any], inputs: Any) -> Any:
-        random.setstate(share_first(random.getstate(), world_group()))
-        return maybe_generate(inputs)
-
-    def _generate_tensors(self, generate: Callable[..., Any], *args: Any) -> list[Tensor]:
-        tensors = self._share(*self._attempt(lambda: [each.cpu() for each in generate(*args)]))
-        return [each.to(self._trainer.accelerator.device) for each in tensors]
-
-    def _attempt(self, work: Callable[[], Any]) -> tuple[Any, Exception | None]:
-        """Its result or its error, on a replica's first rank. An error stops other replicas at their next gather."""
-        if self._replicas.members.rank:
-            return None, None
-        result, error, self._stopped = None, None, False
-        with ExitStack() as stack:
-            stack.enter_context(patch_attribute(self._replicas, "before", self._check_others))
-            # One of ZeRO-3's hooks stays while weights are gathered, and it would wait for all ranks.
-            stack.enter_context(without_zero_hooks([self._trainer.model, *(each.model for each in self._models)]))
-            for model in self._models:
-                stack.enter_context(patch_attribute(model, "is_alone", True))
-            try:
-                result = work()
-            except Exception as caught:
-                error = caught
-        if not self._stopped:
-            with suppress(Exception):  # `_share` raises it.
-                gather_or_raise(self._replicas.peers, error)
-        return result, error
-
-    def _check_others(self) -> None:
-        self._stopped = True
-        gather_or_raise(self._replicas.peers, None)
-        self._stopped = False
-
-    def _share(self, result: Any, error: Exception | None, for_others: Callable[[Any], Any] = copy.copy) -> Any:
-        """Collective. With the result go the metrics, and the random state by which TRL then shuffles the batch."""
-        message, is_first = b"", not self._replicas.members.rank
-        if is_first and error is None:
-            try:
-                message = pickle.dumps((for_others(result), trl.records_of(self._trainer), torch.get_rng_state()))
-            except Exception as caught:
-                error = caught
-        gather_or_raise(world_group(), error)
-        message = share_first(message, self._replicas.members)
-        if not is_first:
-            result, records, state = pickle.loads(message)
-            trl.set_records(self._trainer, records)
-            torch.set_rng_state(state)
-        return result
 
 
 class _IdleEnvironment:
+    """The ranks other than the leader have this in place of each real environment."""
+
     def reset(self, **row: Any) -> None:
         pass
 
 
-class _Scored:
+class _ScoredEnvironment:
+    """This stand-in for an environment repeats the reward that the leader's real environment gave."""
+
     def __init__(self, reward: float | None) -> None:
-        self.get_reward = lambda: reward
+        self._reward = reward
+
+    def get_reward(self) -> float | None:
+        return self._reward
 
 
-def _no_reward(prompts: Sequence[Any], **more: Any) -> list[float]:
+def _without_extra_fields(generated: Sequence[Any]) -> list[Any]:
+    """Empties the dict of a rollout's extra fields, which only reward functions read and which may not pickle."""
+    return [{} if isinstance(part, dict) else part for part in generated]
+
+
+def _zero_reward(prompts: Sequence[Any], **other_columns: Any) -> list[float]:
     return [0.0] * len(prompts)

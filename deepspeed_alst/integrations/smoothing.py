@@ -1,4 +1,4 @@
-"""The Trainer's label smoothing: on tiles, unless the caller wants whole logits."""
+"""Computes the Trainer's label smoothing on tiles, or on whole logits for a caller that wants the logits."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -12,13 +12,21 @@ from deepspeed_alst.models.queries import TokenQuery
 
 
 def smooth_next_tokens(smoother: Callable[..., Tensor], output: Any, labels: Tensor, **options: Any) -> Tensor:
-    """On whole logits. The Trainer shifts labels only for classes that it lists, and lacks most image-text ones."""
-    return smoother(output, labels, **options | {"shift_labels": True})
+    """Calls the Trainer's `smoother` on whole logits, and always has it shift the labels.
+
+    The Trainer shifts labels only for the model classes that it lists, and that list lacks most image-text models.
+    """
+    options["shift_labels"] = True
+    return smoother(output, labels, **options)
 
 
 @dataclass(frozen=True)
 class TiledSmoother:
-    """Stands in for the `LabelSmoother`, for one batch. The model gets no labels then, so `query` has them."""
+    """A `TiledSmoother` stands in for the Trainer's `LabelSmoother`, for one batch.
+
+    The model gets `query`, and so returns each token's smoothed loss in place of its logits. Calling the smoother then
+    only averages those losses. `reduction` is the config's `loss_reduction`.
+    """
 
     epsilon: float
     batch: Mapping[str, Any]
@@ -26,19 +34,27 @@ class TiledSmoother:
 
     @property
     def query(self) -> TokenQuery:
-        return TokenQuery(_Smoothed(self.epsilon), labels=self.batch["labels"])
+        # The Trainer withholds the labels from the model when it smooths, so the query carries them.
+        return TokenQuery(_SmoothedLoss(self.epsilon), labels=self.batch["labels"])
 
     def __call__(
         self, output: Any, labels: Tensor, shift_labels: bool = True, num_items_in_batch: Any = None
     ) -> Tensor:
-        documents, losses = find_documents(self.batch), output.logits[..., 0]
-        weights, count = documents.weights(documents.targets({**self.batch, "labels": labels}), self.reduction)
-        divisor = num_items_in_batch if count and num_items_in_batch is not None else max(count, 1)
+        losses = output.logits[..., 0]  # [batch, seq]
+        documents = find_documents(self.batch)
+        targets = documents.targets({**self.batch, "labels": labels})
+        weights, count = documents.weights(targets, self.reduction)
+        if count and num_items_in_batch is not None:
+            divisor = num_items_in_batch
+        else:
+            divisor = max(count, 1)
         return (losses * weights.to(losses.device)).sum() / divisor
 
 
 @dataclass(frozen=True)
-class _Smoothed:
+class _SmoothedLoss:
+    """Maps logits `[tokens, vocabulary]` to `cross_entropy(..., label_smoothing=epsilon)`, shaped `[tokens, 1]`."""
+
     epsilon: float
 
     def __call__(self, logits: Tensor, targets: Tensor) -> Tensor:

@@ -1,1 +1,1 @@
-"""Joining a model to a DeepSpeed engine. It may import `models` and all above."""
+"""This package joins a model to a DeepSpeed engine: `prepare`, the guard against NaN, and per-token results."""

@@ -1,4 +1,4 @@
-"""From a model and a config to a model that trains on shards."""
+"""Checks a model and a DeepSpeed config, and makes the model train on shards of each batch."""
 
 import inspect
 import logging
@@ -32,7 +32,7 @@ _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_a
 
 
 def prepare(model: nn.Module, config: ConfigSource) -> Mpu:
-    """Make this model instance take whole batches and run on shards. Returns the mpu for `deepspeed.initialize`.
+    """Makes this model instance take whole batches and run on shards, and returns the mpu for `deepspeed.initialize`.
 
     `config` is whatever `deepspeed.initialize` accepts. Every rank must call this, and all raise if one does.
     """
@@ -40,20 +40,24 @@ def prepare(model: nn.Module, config: ConfigSource) -> Mpu:
     start_distributed()
     with raise_on_all_ranks(world_group()):
         config = load_config(config)
-        settings, inner = read_settings(config), language_model(model)
+        settings = read_settings(config)
+        inner = language_model(model)  # `model` may be PEFT's or the user's own module around this one.
         check_model(inner, settings)
         kernels = choose_kernels(settings.attention_backend, attention_name(inner.config.get_text_config()))
         kernels.check_named(local_device())
         _check_adapters(model, settings)
         _check_backend(config)
         _check_offload_folder(settings.activation_offload.nvme_path)
-    _check_same_everywhere(settings, config)
+    _check_same_on_all_ranks(settings, config)
+
     mpu = Mpu(settings, config)
-    mpu.has_prompt = any(hasattr(part, "prompt_encoder") for part in model.modules())
+    mpu.has_prompt = any(hasattr(module, "prompt_encoder") for module in model.modules())
     mpu.predicts_tokens = find_parts(inner).head_kind is HeadKind.LANGUAGE
+    # `Wrapper` and `PreparedModel` attach themselves to the module that they are given.
     if settings.size > 1 and model is not inner:
         Wrapper(model, inner, settings.size)
     PreparedModel(inner, mpu, PassChecks(model, mpu, uses_fp16(config)), Budget(model, mpu), kernels)
+
     _show_log()
     _use_expandable_segments()
     if settings.debug_skip_attention:
@@ -62,45 +66,54 @@ def prepare(model: nn.Module, config: ConfigSource) -> Mpu:
 
 
 def initialize(*args: Any, **kwargs: Any) -> tuple[Any, Any, Any, Any]:
-    """`deepspeed.initialize`, with `prepare`, `guard_steps` and `wrap_loader` applied."""
-    call = inspect.signature(deepspeed.initialize).bind(*args, **kwargs).arguments
-    if call.get("mpu") is not None:
+    """Calls `deepspeed.initialize` with these arguments, and applies `prepare`, `guard_steps` and `wrap_loader`."""
+    arguments = inspect.signature(deepspeed.initialize).bind(*args, **kwargs).arguments
+    if arguments.get("mpu") is not None:
         raise ValueError("deepspeed_alst.initialize makes its own mpu. Remove the mpu argument.")
-    from_flags = getattr(call.get("args"), "deepspeed_config", None)
-    config = call.get("config") or call.get("config_params") or from_flags
-    if config is None or call.get("model") is None:
+    config_from_flags = getattr(arguments.get("args"), "deepspeed_config", None)
+    config = arguments.get("config") or arguments.get("config_params") or config_from_flags
+    if config is None or arguments.get("model") is None:
         raise ValueError("deepspeed_alst.initialize needs a model and a config.")
-    start_distributed(**{key: call[key] for key in ("distributed_port", "dist_init_required") if key in call})
-    mpu = prepare(call["model"], config)
-    if from_flags is None:
-        call["config"] = load_config(config)
-    engine, optimizer, loader, scheduler = deepspeed.initialize(**{**call, "mpu": mpu})
+
+    start_distributed(**{key: arguments[key] for key in ("distributed_port", "dist_init_required") if key in arguments})
+    mpu = prepare(arguments["model"], config)
+    arguments["mpu"] = mpu
+    if config_from_flags is None:  # DeepSpeed refuses a config that is given both ways.
+        arguments["config"] = load_config(config)
+    engine, optimizer, loader, scheduler = deepspeed.initialize(**arguments)
     guard_steps(engine)
-    return engine, optimizer, None if loader is None else wrap_loader(loader, mpu), scheduler
+    if loader is not None:
+        loader = wrap_loader(loader, mpu)
+    return engine, optimizer, loader, scheduler
 
 
-def _check_same_everywhere(settings: Settings, config: dict[str, Any]) -> None:
-    mine = {
-        **settings.model_dump(exclude={"activation_offload"}),
+def _check_same_on_all_ranks(settings: Settings, config: dict[str, Any]) -> None:
+    """Raises `ValueError` on every rank if the ranks disagree on a value that shapes their collectives."""
+    values = {
+        **settings.model_dump(exclude={"activation_offload"}),  # Each node may offload to a folder of its own.
         **{key: config.get(key) for key in _BATCH_KEYS},
         "activation_offload": settings.activation_offload.device,
         "the list of keys that pin a choice": [key for key in PINS if key in settings.model_fields_set],
         "zero_optimization.stage": zero_stage(config),
         "the precision": weight_dtype(config),
     }
-    first, *others = gather_objects(mine, world_group())
-    for rank, theirs in enumerate(others, 1):
-        for key in (key for key in first if first[key] != theirs[key]):
-            raise ValueError(
-                f"The config differs between ranks: {key} is {first[key]!r} on rank 0 and {theirs[key]!r} on "
-                f"rank {rank}. Give every node the same file."
-            )
+    values_by_rank = gather_objects(values, world_group())
+    for rank, rank_values in enumerate(values_by_rank):
+        for key, expected in values_by_rank[0].items():
+            if rank_values[key] != expected:
+                raise ValueError(
+                    f"The config differs between ranks: {key} is {expected!r} on rank 0 and {rank_values[key]!r} on "
+                    f"rank {rank}. Give every node the same file."
+                )
 
 
 def _check_adapters(model: nn.Module, settings: Settings) -> None:
-    """Those whose code lies around the language model."""
-    holder = next((part for part in model.modules() if hasattr(part, "peft_config")), model)
-    for name, adapter in getattr(holder, "peft_config", {}).items():
+    """Refuses the PEFT adapters that cannot be exact and whose code lies outside the checked language model."""
+    peft_model = next((module for module in model.modules() if hasattr(module, "peft_config")), None)
+    if peft_model is None:
+        return
+    adapters: Any = peft_model.peft_config
+    for name, adapter in adapters.items():
         if settings.size > 1 and getattr(adapter, "orth_reg_weight", None):
             raise ValueError(
                 f"The adapter {name} is an AdaLoRA, whose orthogonality term every rank would add whole. "
@@ -115,7 +128,10 @@ def _check_adapters(model: nn.Module, settings: Settings) -> None:
 
 
 def _check_backend(config: dict[str, Any]) -> None:
-    """For gloo, DeepSpeed stages a GPU's tensors on the host, and copies the input back over an in-place result."""
+    """Refuses ZeRO-3's reduce-scatter over gloo on GPUs.
+
+    For gloo, DeepSpeed stages a GPU's tensors on the host, and copies the input back over an in-place result.
+    """
     if local_device().type != "cuda" or torch.distributed.get_backend() != "gloo" or world_group().size == 1:
         return
     if zero_stage(config) == 3 and config["zero_optimization"].get("reduce_scatter", True):
@@ -126,18 +142,17 @@ def _check_backend(config: dict[str, Any]) -> None:
 
 
 def _check_offload_folder(folder: str | None) -> None:
-    if folder is not None:
-        try:
-            os.makedirs(folder, exist_ok=True)
-            tempfile.TemporaryFile(dir=folder).close()
-        except OSError as error:
-            raise ValueError(
-                f"Cannot write to activation_offload.nvme_path: {error}. Name a writable folder."
-            ) from None
+    if folder is None:
+        return
+    try:
+        os.makedirs(folder, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise ValueError(f"Cannot write to activation_offload.nvme_path: {error}. Name a writable folder.") from None
 
 
 def _show_log() -> None:
-    """Our few lines say what runs, so they are shown unless the program has set up logging another way."""
+    """Shows this package's few log lines, which say what runs, unless the program has set up logging itself."""
     logger = logging.getLogger("deepspeed_alst")
     if logger.level == logging.NOTSET:
         logger.setLevel(logging.INFO)
@@ -146,7 +161,10 @@ def _show_log() -> None:
 
 
 def _use_expandable_segments() -> None:
-    """Lengths that change from step to step would otherwise fragment the CUDA allocator's memory."""
-    chosen = any(os.environ.get(name) for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"))
-    if torch.cuda.is_available() and not chosen:
+    """Turns on the CUDA allocator's expandable segments, unless the user has configured the allocator.
+
+    Sequence lengths that change from step to step would otherwise fragment its memory.
+    """
+    is_configured = any(os.environ.get(name) for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"))
+    if torch.cuda.is_available() and not is_configured:
         set_allocator("expandable_segments:True")

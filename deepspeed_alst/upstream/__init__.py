@@ -1,4 +1,5 @@
-"""Every private name of torch, DeepSpeed, transformers and TRL that we rely on: one file for each library.
+"""This package holds every private name of a library that we rely on, and every patch that we apply to a library.
 
-`tests/upstream` has a contract test for each, which fails by name when a library changes. It imports nothing of ours.
+Each library has one file here, and contract tests in `tests/upstream` that fail by name when the library changes.
+These files import nothing from the rest of `deepspeed_alst`.
 """

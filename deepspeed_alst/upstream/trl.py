@@ -1,82 +1,153 @@
-"""The private names of TRL's trainers. TRL is imported only if such a trainer is in use."""
+"""Holds the private names of TRL's trainers, and our patches of them. It imports TRL only once a trainer needs it.
+
+A patch of one of TRL's modules is a context manager, which lasts for one call of one of our trainers. Every other
+patch changes a single trainer instance, so TRL's classes stay as they are.
+"""
 
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
-from deepspeed_alst.upstream.patching import patch_attribute, require
+from deepspeed_alst.upstream.accelerate import zero_3_hidden
+from deepspeed_alst.upstream.patching import patch_attribute, require, wrap_method
 
-FLAG = "fused_lm_head"  # the argument by which a trainer asks a model for log-probabilities
-ROLL_OUT, GENERATE, REWARDS = "_generate_and_score_completions", "_generate", "_calculate_rewards"
-MAYBE_GENERATE = "_maybe_generate"
-SCORING_ENVIRONMENTS = "_env_reward_types"  # the classes whose `get_reward` Distillation logs after a rollout
-_RECORDS = ("_metrics", "_pending_metrics")
-_GIVEN = "_rollout_size_given"
-_ALIASES = ("trl.experimental.kto", "trl.experimental.distillation")  # Their trainers only warn that they have moved.
+FUSED_HEAD_FLAG = "fused_lm_head"  # By this keyword argument a trainer asks a model for log-probabilities.
+_METRICS = ("_metrics", "_pending_metrics")
+# The trainers in these modules only warn that they have moved, and derive from the real ones.
+_ALIAS_MODULES = ("trl.experimental.kto", "trl.experimental.distillation")
 
 
-def trainer_names(trainer: type) -> list[str]:
-    """TRL's trainers that it derives from. One that changes a trainer of the same name has its module's too."""
-    kinds = [kind for kind in trainer.__mro__ if is_own(kind) and kind.__module__ not in _ALIASES]
-    kinds = [kind for kind in kinds if kind.__name__.endswith("Trainer") and kind.__name__ != "_BaseTrainer"]
-    return [
-        f"{kind.__module__}.{kind.__name__}" if kind.__name__ == kind.__mro__[1].__name__ else kind.__name__
-        for kind in kinds
-    ]
+def is_from_trl(class_or_function: Any) -> bool:
+    return class_or_function.__module__.startswith("trl.")
 
 
-def is_own(code: Any) -> bool:
-    return code.__module__.startswith("trl.")
+def trainer_names(trainer_class: type) -> list[str]:
+    """Returns the names of TRL's trainers among the class and its bases.
+
+    A trainer that derives from another of the same name is a different trainer, so its name includes its module.
+    """
+    names = []
+    for base in filter(is_from_trl, trainer_class.__mro__):
+        name = base.__name__
+        if base.__module__ in _ALIAS_MODULES or name == "_BaseTrainer" or not name.endswith("Trainer"):
+            continue
+        if name == base.__mro__[1].__name__:
+            name = f"{base.__module__}.{name}"
+        names.append(name)
+    return names
+
+
+# Patches of the functions that TRL's modules import
 
 
 @contextmanager
-def wrapped(trainer: type, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Inside the block, the modules of TRL that define the trainer call `wrapper(function, ...)` for this function."""
+def _function_wrapped(trainer_class: type, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Inside the block, the modules of TRL that define the trainer call `wrapper(function, ...)` for a function."""
+    modules = {sys.modules[base.__module__] for base in trainer_class.__mro__ if is_from_trl(base)}
     with ExitStack() as stack:
-        for module in {sys.modules[kind.__module__] for kind in trainer.__mro__ if is_own(kind)}:
+        for module in modules:
             if name in vars(module):
                 stack.enter_context(patch_attribute(module, name, functools.partial(wrapper, vars(module)[name])))
         yield
 
 
-def replaced(trainer: type, name: str, function: Callable[..., Any]) -> AbstractContextManager[None]:
-    return wrapped(trainer, name, lambda _, *args, **kwargs: function(*args, **kwargs))
+def _function_replaced(trainer_class: type, name: str, function: Callable[..., Any]) -> AbstractContextManager[None]:
+    return _function_wrapped(trainer_class, name, lambda _, *args, **kwargs: function(*args, **kwargs))
 
 
-def wrap_method(trainer: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """From now on this instance calls `wrapper(method, ...)`."""
-    setattr(trainer, name, functools.partial(wrapper, require(trainer, name)))
+def gather_replaced(trainer_class: type, gather: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Replaces `accelerate.utils.gather` in the trainer's code, inside the block."""
+    return _function_replaced(trainer_class, "gather", gather)
 
 
-def fused_heads_added(trainer: type, note: Callable[[dict[str, Any]], None]) -> AbstractContextManager[None]:
-    """`note` gets the arguments of each call of `add_fused_lm_head` by this trainer's code."""
+def gather_object_replaced(trainer_class: type, gather_object: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Replaces `accelerate.utils.gather_object` in the trainer's code, inside the block."""
+    return _function_replaced(trainer_class, "gather_object", gather_object)
 
-    def add_and_note(add: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        bound = inspect.signature(add).bind(*args, **kwargs)
-        bound.apply_defaults()
-        note(bound.arguments)
-        add(*args, **kwargs)
 
-    return wrapped(trainer, "add_fused_lm_head", add_and_note)
+def set_seed_replaced(trainer_class: type, set_seed: Callable[..., None]) -> AbstractContextManager[None]:
+    """Replaces `set_seed(seed, device_specific=...)` in the trainer's code, inside the block."""
+    return _function_replaced(trainer_class, "set_seed", set_seed)
+
+
+def prepare_deepspeed_wrapped(trainer_class: type, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Inside the block, the trainer calls `wrapper(prepare_deepspeed, model, accelerator)` for each frozen model."""
+    return _function_wrapped(trainer_class, "prepare_deepspeed", wrapper)
+
+
+def fused_heads_recorded(trainer_class: type, record: Callable[[dict[str, Any]], None]) -> AbstractContextManager[None]:
+    """Inside the block, `record` gets the arguments, by name, of each of the trainer's calls of `add_fused_lm_head`."""
+
+    def record_and_add(add_fused_lm_head: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        call = inspect.signature(add_fused_lm_head).bind(*args, **kwargs)
+        call.apply_defaults()
+        record(call.arguments)
+        add_fused_lm_head(*args, **kwargs)
+
+    return _function_wrapped(trainer_class, "add_fused_lm_head", record_and_add)
+
+
+# The fused head
 
 
 def has_fused_head(forward: Callable[..., Any]) -> bool:
-    return FLAG in inspect.signature(getattr(forward, "__func__", forward), follow_wrapped=False).parameters
+    """Tells whether a model's `forward` is the one that `add_fused_lm_head` installs."""
+    function = getattr(forward, "__func__", forward)
+    return FUSED_HEAD_FLAG in inspect.signature(function, follow_wrapped=False).parameters
 
 
 def fused_output(**fields: Any) -> Any:
+    """Returns the output object that a trainer expects from a fused head."""
     from trl.trainer.utils import FusedCausalLMOutput
 
     return FusedCausalLMOutput(**fields)
 
 
+# Patches of one trainer instance
+
+
+def wrap_rollout(trainer: Any, wrapper: Callable[..., Any]) -> None:
+    """Makes GRPO, RLOO or Distillation call `wrapper(method, inputs)` to sample and score a batch of prompts."""
+    wrap_method(trainer, "_generate_and_score_completions", wrapper)
+
+
+def wrap_generation(trainer: Any, wrapper: Callable[..., Any]) -> None:
+    """Makes a rollout call `wrapper(method, prompts)` to sample its completions."""
+    wrap_method(trainer, "_generate", wrapper)
+
+
+def wrap_reward_calculation(trainer: Any, wrapper: Callable[..., Any]) -> None:
+    """Makes a rollout call `wrapper(method, ...)` to get its rewards, shaped `[completions, reward functions]`."""
+    wrap_method(trainer, "_calculate_rewards", wrapper)
+
+
+def wrap_gkd_sampling_choice(trainer: Any, wrapper: Callable[..., Any]) -> None:
+    """Makes GKD call `wrapper(method, inputs)` to decide, with Python's `random`, whether it samples a batch."""
+    wrap_method(trainer, "_maybe_generate", wrapper)
+
+
+def wrap_gkd_generation(trainer: Any, wrapper: Callable[..., Any]) -> None:
+    """Makes GKD call `wrapper(method, ...)` to sample a batch, which the method returns as a tuple of tensors."""
+    wrap_method(trainer, "generate_on_policy_outputs", wrapper)
+
+
+def reward_functions_replaced(trainer: Any, functions: Sequence[Any]) -> AbstractContextManager[None]:
+    return patch_attribute(trainer, "reward_funcs", functions)
+
+
+def set_generation_batch_size(args: Any, completions: int) -> None:
+    """Overwrites the number of completions in a rollout, in a `GRPOConfig` or an `RLOOConfig`."""
+    require(args, "generation_batch_size")
+    args.generation_batch_size = completions
+
+
 def replace_distillation_loss(trainer: Any, loss: Callable[..., Any]) -> None:
-    """`DistillationTrainer` then calls `loss(engine, inputs, num_items_in_batch)`."""
+    """Makes a `DistillationTrainer` call `loss(engine, inputs, num_items_in_batch)` in place of `_compute_loss`."""
     for name in ("_compute_loss", "_get_last_hidden_state"):
-        if not is_own(require(trainer, name)):
+        if not is_from_trl(require(trainer, name)):
             raise ValueError(
                 f"This trainer overrides {name}, which runs the decoder unsharded. Override compute_loss instead, with "
                 "deepspeed_alst.token_losses."
@@ -87,51 +158,55 @@ def replace_distillation_loss(trainer: Any, loss: Callable[..., Any]) -> None:
 
 @contextmanager
 def weights_gathered(trainer: Any) -> Iterator[None]:
-    """Collective. Under ZeRO-3 it gathers as the trainer would to sample, which then needs no other rank."""
+    """Gathers the policy's ZeRO-3 weights inside the block, so that one rank can sample alone. All ranks call this.
+
+    The trainer would gather them itself when it samples, so the block also hides ZeRO-3 from the trainer.
+    """
     from trl.models import unwrap_model_for_generation
 
-    args, plugin = trainer.args, trainer.accelerator.state.deepspeed_plugin
-    options = {"gradient_checkpointing_kwargs": args.gradient_checkpointing_kwargs}
+    args, accelerator = trainer.args, trainer.accelerator
     with ExitStack() as stack:
-        if plugin.zero_stage == 3 and args.ds3_gather_for_generation:
-            stack.enter_context(unwrap_model_for_generation(trainer.model_wrapped, trainer.accelerator, **options))
-        stack.enter_context(patch_attribute(plugin, "zero_stage", 0))
+        if accelerator.state.deepspeed_plugin.zero_stage == 3 and args.ds3_gather_for_generation:
+            gathering = unwrap_model_for_generation(
+                trainer.model_wrapped, accelerator, gradient_checkpointing_kwargs=args.gradient_checkpointing_kwargs
+            )
+            stack.enter_context(gathering)
+        stack.enter_context(zero_3_hidden(accelerator))
         yield
 
 
-def records_of(trainer: Any) -> Any:
-    """What the trainer has counted for its next log."""
-    return trainer.state.num_input_tokens_seen, {
-        name: vars(trainer)[name] for name in _RECORDS if name in vars(trainer)
-    }
+class LogState(NamedTuple):
+    """A `LogState` holds what a trainer has counted for its next log entry. `metrics` is keyed by attribute name."""
+
+    tokens_seen: int
+    metrics: dict[str, Any]
 
 
-def set_records(trainer: Any, records: Any) -> None:
-    trainer.state.num_input_tokens_seen = records[0]
-    vars(trainer).update(records[1])
+def log_state(trainer: Any) -> LogState:
+    metrics = {name: vars(trainer)[name] for name in _METRICS if name in vars(trainer)}
+    return LogState(tokens_seen=trainer.state.num_input_tokens_seen, metrics=metrics)
 
 
-def replace_environments(trainer: Any, factory: Callable[[], Any]) -> None:
+def set_log_state(trainer: Any, state: LogState) -> None:
+    trainer.state.num_input_tokens_seen = state.tokens_seen
+    vars(trainer).update(state.metrics)
+
+
+def replace_environment_factories(trainer: Any, factory: Callable[[], Any]) -> None:
+    """Makes the trainer build every environment with `factory`, and drops the environments that it has built."""
     trainer.environment_factories = dict.fromkeys(trainer.environment_factories, factory)
     trainer._environment_pool = {name: [] for name in require(trainer, "_environment_pool")}
 
 
-def note_rollout_sizes(trainer: type) -> None:
-    """Have the trainer's config class note which size its user gave. It derives the other, and keeps no trace."""
-    for kind in (kind for kind in trainer.__mro__ if is_own(kind) and kind.__name__ in ("GRPOTrainer", "RLOOTrainer")):
-        config = require(sys.modules[kind.__module__], kind.__name__.replace("Trainer", "Config"))
-        if is_own(config.__post_init__):
-            config.__post_init__ = _noting_sizes(config.__post_init__)
+def set_environments(trainer: Any, environments: list[Any]) -> None:
+    """Replaces the environments of the present rollout, of which the trainer has one for each prompt."""
+    trainer.environments = environments
 
 
-def given_rollout_size(args: Any) -> str | None:
-    """None if the config was made before `note_rollout_sizes`."""
-    return vars(args).get(_GIVEN)
+def scoring_environment_classes(trainer: Any) -> list[type]:
+    """Returns the environment classes whose `get_reward` a `DistillationTrainer` logs after each rollout."""
+    return require(trainer, "_env_reward_types")
 
 
-def _noting_sizes(finish: Callable[[Any], None]) -> Callable[[Any], None]:
-    def note_and_finish(args: Any) -> None:
-        vars(args)[_GIVEN] = "steps_per_generation" if args.generation_batch_size is None else "generation_batch_size"
-        finish(args)
-
-    return note_and_finish
+def set_scoring_environment_classes(trainer: Any, classes: list[type]) -> None:
+    trainer._env_reward_types = classes

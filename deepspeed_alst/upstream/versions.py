@@ -1,4 +1,4 @@
-"""The newest versions that the contract tests have passed on."""
+"""Records the newest version of each library that the contract tests have passed on."""
 
 import sys
 import warnings
@@ -9,16 +9,15 @@ TESTED = {"torch": "2.16", "deepspeed": "0.20", "transformers": "5.27", "acceler
 
 
 def warn_of_newer_versions() -> None:
-    """For the libraries that are in use. A patch release does not count."""
-    versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in TESTED}
-    newer = [
-        f"{name} {version} (tested to {TESTED[name]})"
-        for name, version in versions.items()
-        if version and Version(version).release[:2] > Version(TESTED[name]).release
-    ]
-    if newer:
+    """Warns if an imported library is newer than its tested version. A newer patch release does not count."""
+    untested = []
+    for name, tested in TESTED.items():
+        version = getattr(sys.modules.get(name), "__version__", None)
+        if version and Version(version).release[:2] > Version(tested).release:
+            untested.append(f"{name} {version} (tested to {tested})")
+    if untested:
         warnings.warn(
-            f"deepspeed_alst relies on private names of {', '.join(newer)}. "
+            f"deepspeed_alst relies on private names of {', '.join(untested)}. "
             "Run `deepspeed-alst verify MODEL`, or install the versions in its constraints.txt.",
             stacklevel=3,
         )

@@ -1,14 +1,16 @@
-"""What we assume of DeepSpeed's private names."""
+"""Checks what we assume of DeepSpeed's private names, and that each of our patches of it takes effect."""
 
 import inspect
+from types import SimpleNamespace
 
 import deepspeed
 import pytest
 import torch
+from deepspeed.runtime.zero import stage_1_and_2
 
 from deepspeed_alst.upstream import deepspeed as upstream
 from deepspeed_alst.upstream.torch import hook_tables
-from tests.harness import batch, build, ds_config, start_engine, tiny, train
+from tests.harness import batch, build, ds_config, since, start_engine, tiny, train, weights
 
 
 def zero_hooks_are_told_by_their_module(engine):
@@ -33,11 +35,31 @@ def prefetch_bucket_sz(engine):
     assert 10**12 + 1 in vars(engine.optimizer.parameter_offload.get_param_coordinator()).values()
 
 
-def take_model_step(engine):
-    steps = []
-    original = upstream.wrap_model_step(engine, lambda *args, **kwargs: steps.append(original(*args, **kwargs)))
-    train(engine, [batch()])
-    assert len(steps) == engine.global_steps == 1
+def backward_and_take_model_step(engine):
+    calls = []
+
+    def record(method, *args, **kwargs):
+        calls.append(method.__name__)
+        return method(*args, **kwargs)
+
+    upstream.wrap_backward(engine, record)
+    upstream.wrap_model_step(engine, record)
+    train(engine, [batch(length=5)])
+    assert len(calls) == 2 and calls[1] == "_take_model_step"
+    assert engine.global_steps == 1
+
+
+def a_module_is_gathered_as_for_its_backward(engine):
+    head = engine.module.lm_head
+    with upstream.gathered_in_backward(head):
+        assert head.weight.numel() > 0
+    assert head.weight.numel() == 0
+
+
+def the_guard_s_mark(engine):
+    assert not upstream.is_guarded(engine)
+    upstream.mark_guarded(engine)
+    assert upstream.is_guarded(engine)
 
 
 def sequence_parallel_group(engine):
@@ -57,7 +79,9 @@ def _with_engine(contract):
         the_engine_is_in_its_forward_hook,
         ds_id_and_ds_shape,
         prefetch_bucket_sz,
-        take_model_step,
+        backward_and_take_model_step,
+        a_module_is_gathered_as_for_its_backward,
+        the_guard_s_mark,
         sequence_parallel_group,
     ],
 )
@@ -66,8 +90,6 @@ def test_engine(ranks, contract):
 
 
 def test_zero_reads_ds_grad_is_ready():
-    from deepspeed.runtime.zero import stage_1_and_2
-
     weight = torch.ones(1)
     with upstream.gradient_held(weight):
         ((name, value),) = vars(weight).items()
@@ -78,15 +100,30 @@ def test_compatible_ops():
     assert "deepspeed_shm_comm" in deepspeed.ops.__compatible_ops__
 
 
-def _gathered_in_backward():
-    engine = start_engine(build(tiny()), ds_config(2, 3))
-    head = engine.module.lm_head
-    with upstream.gathered_in_backward(head):
-        inside = head.weight.numel()
-    after = head.weight.numel()
+def test_zero_1_and_2_read_check_grad_overflow():
+    engine = SimpleNamespace(optimizer=SimpleNamespace(check_grad_overflow=False))
+    upstream.enable_overflow_check(engine)
+    assert engine.optimizer.check_grad_overflow
+    assert "if self.check_grad_overflow:" in inspect.getsource(stage_1_and_2)
+
+
+def _step_with_a_plain_optimizer():
+    engine = start_engine(build(tiny(layers=1)), ds_config())
+    start = weights(engine.module)
+    for overflow in (True, False):
+        with upstream.overflow_reported(engine, overflow):
+            train(engine, [batch(length=5)])
+        has_changed = any(change.any() for change in since(start, engine.module).values())
+        assert engine.was_step_applied() == has_changed == (not overflow)
     engine.destroy()
-    return inside > after == 0
 
 
-def test_zero_3_gathers_a_module_as_for_its_backward(ranks):
-    assert all(ranks(2).run(_gathered_in_backward))
+def test_a_reported_overflow_drops_a_plain_optimizer_s_step(ranks):
+    ranks(2).run(_step_with_a_plain_optimizer)
+
+
+def test_only_the_first_call_of_initialize_is_redirected():
+    original = deepspeed.initialize
+    with upstream.initialize_redirected(lambda **kwargs: (kwargs, deepspeed.initialize)):
+        assert deepspeed.initialize(model=1) == ({"model": 1}, original)
+    assert deepspeed.initialize is original

@@ -1,4 +1,4 @@
-"""Interceptions that check themselves, and the tested versions."""
+"""Tests the patches that check their own targets, and the list of tested versions."""
 
 import re
 from types import SimpleNamespace
@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from deepspeed_alst.models.structure.families import swept_on
-from deepspeed_alst.upstream.patching import UpstreamError, intercept, patch_attribute
+from deepspeed_alst.upstream.patching import UpstreamError, intercept, patch_attribute, wrap_method
 from deepspeed_alst.upstream.versions import TESTED, warn_of_newer_versions
 from tests.harness import ROOT
 
@@ -22,6 +22,12 @@ PINNED = pinned_in("constraints.txt")
 def test_a_missing_target_is_an_error():
     with pytest.raises(UpstreamError, match="Linear has no attribute forwards"):
         patch_attribute(torch.nn.Linear(1, 1), "forwards", print)
+
+
+def test_a_wrapped_method_belongs_to_one_instance():
+    wrapped, other = torch.nn.Identity(), torch.nn.Identity()
+    wrap_method(wrapped, "forward", lambda forward, value: forward(value) + 1)
+    assert (wrapped(1), other(1)) == (2, 1)
 
 
 def test_an_unreached_target_is_an_error_that_hides_no_other():

@@ -1,22 +1,27 @@
-"""What we assume of TRL's trainers."""
+"""Checks what we assume of TRL's trainers."""
 
 import inspect
 import re
+import sys
+from types import SimpleNamespace
 
 import pytest
 import trl
+from trl.experimental.gkd import GKDTrainer
 from trl.trainer import sft_trainer
 
 from deepspeed_alst.upstream import trl as upstream
 from tests.harness import build, tiny
 
+WITH_ROLLOUTS = [trl.GRPOTrainer, trl.RLOOTrainer, trl.DistillationTrainer]
+
 
 def test_add_fused_lm_head():
-    model = build(tiny())
+    model = build(tiny(layers=1))
     assert "add_fused_lm_head(" in inspect.getsource(trl.SFTTrainer.__init__)
     assert not upstream.has_fused_head(model.forward)
     calls = []
-    with upstream.fused_heads_added(trl.SFTTrainer, calls.append):
+    with upstream.fused_heads_recorded(trl.SFTTrainer, calls.append):
         sft_trainer.add_fused_lm_head(model)
     assert upstream.has_fused_head(model.forward)
     assert {"temperature", "cast_lm_head_to_fp32", "outputs"} <= calls[0].keys()
@@ -27,16 +32,65 @@ def test_fused_output():
     assert dict(upstream.fused_output(**fields)) == fields
 
 
-@pytest.mark.parametrize("trainer", [trl.GRPOTrainer, trl.RLOOTrainer, trl.DistillationTrainer])
-def test_a_rollout_gathers_only_through_names_that_we_replace(trainer):
-    roll_out = inspect.getsource(getattr(trainer, upstream.ROLL_OUT))
-    assert f"self.{upstream.GENERATE}(" in roll_out
-    assert trainer is trl.DistillationTrainer or f"self.{upstream.REWARDS}(" in roll_out
+@pytest.mark.parametrize(
+    ("patch", "name"),
+    [
+        (upstream.gather_replaced, "gather"),
+        (upstream.gather_object_replaced, "gather_object"),
+        (upstream.set_seed_replaced, "set_seed"),
+        (upstream.prepare_deepspeed_wrapped, "prepare_deepspeed"),
+    ],
+)
+def test_a_patch_of_a_module_lasts_for_its_block_even_after_an_error(patch, name):
+    module = sys.modules[trl.GRPOTrainer.__module__]
+    original = getattr(module, name)
+    with pytest.raises(KeyError), patch(trl.GRPOTrainer, lambda *args: "ours"):
+        assert getattr(module, name)() == "ours"
+        raise KeyError
+    assert getattr(module, name) is original
+
+
+@pytest.mark.parametrize(
+    ("trainer_class", "wrap"),
+    [
+        *((trainer_class, upstream.wrap_rollout) for trainer_class in WITH_ROLLOUTS),
+        *((trainer_class, upstream.wrap_generation) for trainer_class in WITH_ROLLOUTS),
+        (trl.GRPOTrainer, upstream.wrap_reward_calculation),
+        (trl.RLOOTrainer, upstream.wrap_reward_calculation),
+        (GKDTrainer, upstream.wrap_gkd_sampling_choice),
+        (GKDTrainer, upstream.wrap_gkd_generation),
+    ],
+)
+def test_a_trainer_calls_the_methods_that_we_wrap(trainer_class, wrap):
+    trainer = object.__new__(trainer_class)
+    wrap(trainer, print)
+    (name,) = vars(trainer)
+    assert f"self.{name}(" in inspect.getsource(sys.modules[trainer_class.__module__])
+
+
+@pytest.mark.parametrize("trainer_class", WITH_ROLLOUTS)
+def test_a_trainer_gathers_over_all_ranks_only_inside_a_rollout(trainer_class):
+    rollout = inspect.getsource(trainer_class._generate_and_score_completions)
+    assert "self._generate(" in rollout
+    assert trainer_class is trl.DistillationTrainer or "self._calculate_rewards(" in rollout
     for name in ("compute_loss", "_compute_loss", "log", "_prepare_inputs"):
-        assert not re.search(r"(?<![.\w])gather(_object)?\(", inspect.getsource(getattr(trainer, name)))
+        assert not re.search(r"(?<![.\w])gather(_object)?\(", inspect.getsource(getattr(trainer_class, name)))
 
 
-def test_the_config_notes_which_size_was_given(tmp_path):
-    upstream.note_rollout_sizes(trl.RLOOTrainer)
-    for name in ("generation_batch_size", "steps_per_generation"):
-        assert upstream.given_rollout_size(trl.RLOOConfig(tmp_path, bf16=False, **{name: 8})) == name
+@pytest.mark.parametrize(
+    ("trainer_class", "names"),
+    [
+        (trl.GRPOTrainer, ["reward_funcs", "_metrics", "_pending_metrics", "environments", "_environment_pool"]),
+        (trl.RLOOTrainer, ["reward_funcs", "_metrics"]),
+        (trl.DistillationTrainer, ["_env_reward_types", "_forward_redirection", "environments", "_environment_pool"]),
+    ],
+)
+def test_a_trainer_has_the_attributes_that_we_set(trainer_class, names):
+    source = inspect.getsource(sys.modules[trainer_class.__module__])
+    assert [name for name in names if not re.search(rf"self\.{name}(: .*)? = ", source)] == []
+
+
+def test_a_changed_distillation_loss_is_refused():
+    trainer = SimpleNamespace(_compute_loss=lambda: None)
+    with pytest.raises(ValueError, match="overrides _compute_loss"):
+        upstream.replace_distillation_loss(trainer, print)

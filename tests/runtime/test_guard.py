@@ -1,4 +1,4 @@
-"""Non-finite losses and gradients."""
+"""Tests what `on_nonfinite` does with a loss or a gradient that is NaN or infinite."""
 
 import deepspeed
 import pytest
@@ -18,45 +18,73 @@ from tests.harness import (
     train,
     weights,
 )
+from tests.runtime.cases import extended, matrix
 
+BF16 = {"bf16": {"enabled": True}}
+OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
+# Each of DeepSpeed's optimizer wrappers drops a step in its own way. ZeRO-1 and ZeRO-2 share one.
 SETUPS = [
-    *({"stage": stage} for stage in range(4)),
-    *({"stage": stage, "top": {"bf16": {"enabled": True}}} for stage in range(4)),
-    *({"stage": stage, "zero": {"offload_optimizer": {"device": "cpu"}}} for stage in (2, 3)),
+    {"stage": 0},
+    {"stage": 0, "top": BF16},
+    {"stage": 1},
+    extended({"stage": 1, "top": BF16}),
+    extended({"stage": 2}),
+    extended({"stage": 2, "top": BF16}),
+    {"stage": 2, "zero": OFFLOAD},
+    extended({"stage": 3}),
+    {"stage": 3, "top": BF16},
+    extended({"stage": 3, "zero": OFFLOAD}),
 ]
+MESSAGES = {
+    "activation": r"loss .* at step 2 on rank 1\.",
+    "loss": r"loss .* at step 2 on rank 1\.",
+    "gradient": "gradient .* at step 2",
+}
+
+
+def short_batch(seed):
+    return batch(length=7, seed=seed)
 
 
 def adam_engine(policy, guard=True, **setup):
     model = build(tiny(layers=1))
-    engine = start_engine(
-        model, ds_config(accumulate=2, on_nonfinite=policy, **setup), torch.optim.Adam(model.parameters())
-    )
+    config = ds_config(accumulate=2, on_nonfinite=policy, **setup)
+    engine = start_engine(model, config, torch.optim.Adam(model.parameters()))
     if guard:
         deepspeed_alst.guard_steps(engine)
     return engine
 
 
+def micro_step(engine, fault=None):
+    decoder = engine.module.model
+    hook = None
+    if fault == "activation":
+        hook = decoder.norm.register_forward_hook(lambda module, args, output: output * torch.nan)
+    elif fault == "gradient":
+        hook = decoder.embed_tokens.weight.register_hook(lambda grad: grad + torch.inf)
+    loss = engine(**short_batch(9)).loss
+    if fault == "loss":
+        loss = loss + torch.nan
+    engine.backward(loss)
+    engine.step()
+    if hook:
+        hook.remove()
+
+
 def faulty_step(engine, fault):
-    """The fault is on rank 1 only, in the second micro-batch."""
-    for second in (False, True):
-        bad, hook = second and engine.global_rank == 1, None
-        if bad and fault == "activation":
-            hook = engine.module.model.norm.register_forward_hook(lambda _, args, out: out * torch.nan)
-        if bad and fault == "gradient":
-            hook = engine.module.model.embed_tokens.weight.register_hook(lambda grad: grad + torch.inf)
-        loss = engine(**batch(seed=9)).loss
-        engine.backward(loss + torch.nan if bad and fault == "loss" else loss)
-        engine.step()
-        if hook:
-            hook.remove()
+    """Takes an optimizer step whose second micro-batch has the fault, on rank 1 only."""
+    micro_step(engine)
+    micro_step(engine, fault if engine.global_rank == 1 else None)
 
 
 def _skips(setup):
-    good = [batch(seed=seed) for seed in range(4)]
+    good = [short_batch(seed) for seed in range(4)]
     unbroken = adam_engine("skip", **setup)
     start = weights(unbroken.module)
     train(unbroken, good)
-    expected, engine = since(start, unbroken.module), adam_engine("skip", **setup)
+    expected = since(start, unbroken.module)
+
+    engine = adam_engine("skip", **setup)
     train(engine, good[:2])
     for fault in ("activation", "loss", "gradient"):
         faulty_step(engine, fault)
@@ -70,26 +98,20 @@ def test_skipped_steps_leave_no_trace(ranks, setup):
     ranks(2).run(_skips, setup)
 
 
-def _raises(stage, fault, message):
+def _raises(stage, fault):
     engine = adam_engine("raise", guard=fault != "activation", stage=stage)
-    train(engine, [batch(), batch()])
+    train(engine, [short_batch(0), short_batch(1)])
     before = weights(engine.module)
-    with pytest.raises(FloatingPointError, match=message):
+    with pytest.raises(FloatingPointError, match=MESSAGES[fault]):
         faulty_step(engine, fault)
     assert not any(change.any() for change in since(before, engine.module).values())
 
 
-@pytest.mark.parametrize("stage", [0, 2, 3])
 @pytest.mark.parametrize(
-    ("fault", "message"),
-    [
-        ("activation", r"loss .* at step 2 on rank 1\."),
-        ("loss", r"loss .* at step 2 on rank 1\."),
-        ("gradient", "gradient .* at step 2"),
-    ],
+    ("stage", "fault"), matrix([0, 2, 3], MESSAGES, always=[(0, "gradient"), (2, "loss"), (3, "activation")])
 )
-def test_raise_names_step_and_rank(ranks, stage, fault, message):
-    ranks(4).run(_raises, stage, fault, message)
+def test_raise_names_step_and_rank(ranks, stage, fault):
+    ranks(4).run(_raises, stage, fault)
 
 
 def _keep_failing(policy, guard=True, steps=MOST_SKIPS_IN_A_ROW, **setup):

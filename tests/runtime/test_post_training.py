@@ -1,4 +1,4 @@
-"""`token_logprobs` and the zigzag helpers."""
+"""Tests `token_logprobs` and the zigzag helpers."""
 
 import copy
 
@@ -12,53 +12,60 @@ from hypothesis import strategies as st
 import deepspeed_alst
 from deepspeed_alst import token_logprobs, zigzag
 from tests.harness import assert_close, batch, build, ds_config, oracle, pair, since, start_engine, tiny, weights
+from tests.runtime.cases import extended
 
 
 def plain_logprobs(model, input_ids, labels, temperature=1.0, return_entropy=False):
+    """Computes from whole logits what `token_logprobs` returns."""
     logprobs = (model(input_ids).logits[:, :-1] / temperature).log_softmax(-1)
-    picked = logprobs.gather(-1, labels[:, 1:, None].clamp(min=0))[..., 0]
-    values = [F.pad(part * (labels[:, 1:] != -100), (1, 0)) for part in (picked, -(logprobs.exp() * logprobs).sum(-1))]
+    targets = labels[:, 1:]
+    of_targets = logprobs.gather(-1, targets[..., None].clamp(min=0))[..., 0]
+    entropy = -(logprobs.exp() * logprobs).sum(-1)
+    values = [F.pad(value * (targets != -100), (1, 0)) for value in (of_targets, entropy)]
     return values if return_entropy else values[0]
 
 
 def _dpo(stage, section):
     def loss(logprobs, policy, reference, rows):
         with torch.no_grad():
-            baseline = logprobs(reference, **rows, temperature=0.7)
-        mine, entropy = logprobs(policy, **rows, temperature=0.7, return_entropy=True)
-        chosen, rejected = (mine - baseline).sum(1)
+            of_reference = logprobs(reference, **rows, temperature=0.7)
+        of_policy, entropy = logprobs(policy, **rows, temperature=0.7, return_entropy=True)
+        chosen, rejected = (of_policy - of_reference).sum(1)
         return -F.logsigmoid(0.1 * (chosen - rejected)) - 0.3 * entropy.mean()
 
-    config, plain, frozen = ds_config(2, stage, **section), build(tiny("cohere")), build(tiny("qwen3")).eval()
-    model, reference, start = copy.deepcopy(plain), copy.deepcopy(frozen), weights(plain)
+    config = ds_config(2, stage, **section)
+    plain_policy, plain_reference = build(tiny("cohere", layers=1)), build(tiny("qwen3", layers=1)).eval()
+    policy, reference = copy.deepcopy(plain_policy), copy.deepcopy(plain_reference)
+    start = weights(policy)
     deepspeed_alst.prepare(reference, config)
-    engine, steps = (
-        start_engine(model, config),
-        [batch(rows, 9, seed, labelled=range(5, 9)) for seed, rows in enumerate([2] * 3)],
-    )
+    engine = start_engine(policy, config)
+    steps = [batch(2, 9, seed, labelled=range(5, 9)) for seed in range(3)]
     for rows in steps:
         engine.backward(loss(token_logprobs, engine, reference, rows))
         engine.step()
-    assert_close(
-        since(start, model), oracle(plain, steps, lambda model, rows: loss(plain_logprobs, model, frozen, rows))[0]
-    )
+    expected, _, _ = oracle(plain_policy, steps, lambda model, rows: loss(plain_logprobs, model, plain_reference, rows))
+    assert_close(since(start, policy), expected)
 
 
-@pytest.mark.parametrize(("stage", "section"), [(0, {}), (1, {}), (2, {}), (3, {}), (3, {"ring_size": 2})], ids=str)
+@pytest.mark.parametrize(
+    ("stage", "section"), [extended(0, {}), extended(1, {}), (2, {}), extended(3, {}), (3, {"ring_size": 2})], ids=str
+)
 def test_dpo_update(ranks, stage, section):
     ranks(2).run(_dpo, stage, section)
 
 
 def _packed_and_padded():
-    plain, prepared = pair()
-    rows, sizes = batch(documents=[2, 5, 6, 3]), []
-    ids, mask = rows["input_ids"], torch.tensor([[0] * 2 + [1] * 11 + [0] * 3])
-    prepared.lm_head.register_forward_hook(lambda _, args, out: sizes.append(len(out)))
+    plain, prepared = pair(model=tiny(layers=1))
+    rows = batch(documents=[2, 5, 6, 3])
+    ids = rows["input_ids"]
+    mask = torch.tensor([[0] * 2 + [1] * 11 + [0] * 3])
+    tile_sizes = []
+    prepared.lm_head.register_forward_hook(lambda module, args, logits: tile_sizes.append(len(logits)))
     got = token_logprobs(prepared, ids, attention_mask=mask, position_ids=rows["position_ids"])
     expected = torch.cat([plain_logprobs(plain, part, part) for part in ids[:, 2:13].split([5, 6], 1)], 1)
     torch.testing.assert_close(got, F.pad(expected, (2, 3)))
     got.sum().backward()
-    assert max(sizes) <= 4
+    assert max(tile_sizes) <= 4
     with pytest.raises(ValueError, match="not prepared"):
         token_logprobs(plain, ids)
     with pytest.raises(ValueError, match="temperature"):
@@ -83,53 +90,66 @@ def test_zigzag_example():
 
 @given(st.integers(1, 4), st.integers(1, 200), st.data())
 def test_response_ranges_tile_the_response(size, total, data):
-    response, tokens = data.draw(st.integers(0, total - 1)), []
+    response = data.draw(st.integers(0, total - 1))
+    tokens = []
     for rank in range(size):
         shard = zigzag.split_tokens(torch.arange(total), size, rank).tolist()
         for owned in zigzag.response_ranges(total, response, size, rank):
-            assert (
-                [shard[place] for place in owned.shard] == list(owned.logits) == [token - 1 for token in owned.tokens]
-            )
+            assert [shard[place] for place in owned.shard] == list(owned.logits)
+            assert list(owned.logits) == [token - 1 for token in owned.tokens]
             assert [total - response + place for place in owned.response] == list(owned.tokens)
             tokens += owned.tokens
     assert sorted(tokens) == list(range(total - response, total))
 
 
-def _round_trips(size):
-    group, rank = dist.new_group(range(size)) if size > 1 else None, dist.get_rank()
-    if rank >= size:
-        return
-    torch.manual_seed(0)
-    samples = [(total, response) for total in range(1, 19) for response in range(total)]
+def _check_round_trips(samples, size, rank, group):
     for total, response in samples:
-        tokens, whole = torch.randn(2, total, 3), torch.randn(response)
-        assert torch.equal(
-            zigzag.gather_tokens(zigzag.split_tokens(tokens, size, rank, dim=1), total, group, 1), tokens
-        )
-        mine = zigzag.split_response(whole, total, size, rank).requires_grad_()
-        assert mine.tolist() == zigzag.split_response(whole.tolist(), total, size, rank)
-        gathered = zigzag.gather_response(mine, total, response, group)
-        gathered.square().sum().backward()
-        assert torch.equal(gathered, whole) and torch.equal(mine.grad, 2 * mine)
+        tokens = torch.randn(2, total, 3)
+        shard = zigzag.split_tokens(tokens, size, rank, dim=1)
+        assert torch.equal(zigzag.gather_tokens(shard, total, group, 1), tokens)
 
-    totals, wholes = [total for total, _ in samples], [torch.randn(n, requires_grad=True) for _, n in samples]
-    masks = [torch.rand(n) < 0.6 for _, n in samples]
+        values = torch.randn(response)
+        owned = zigzag.split_response(values, total, size, rank).requires_grad_()
+        assert owned.tolist() == zigzag.split_response(values.tolist(), total, size, rank)
+        gathered = zigzag.gather_response(owned, total, response, group)
+        gathered.square().sum().backward()
+        assert torch.equal(gathered, values) and torch.equal(owned.grad, 2 * owned)
+
+
+def _check_reductions(samples, size, rank, group):
+    totals = [total for total, _ in samples]
+    responses = [torch.randn(response, requires_grad=True) for _, response in samples]
+    masks = [torch.rand(response) < 0.6 for _, response in samples]
 
     def shard(values):
         return torch.cat([zigzag.split_response(*sample, size, rank) for sample in zip(values, totals, strict=True)])
 
     for per_token in (False, True):
-        mine = shard(wholes).detach().requires_grad_()
-        got = zigzag.reduce_samples(mine, totals, masks, group, per_token)
-        expected = sum(v[m].sum() / (1 if per_token else max(m.sum(), 1)) for v, m in zip(wholes, masks, strict=True))
+        owned = shard(responses).detach().requires_grad_()
+        got = zigzag.reduce_samples(owned, totals, masks, group, per_token)
+        expected = 0
+        for values, mask in zip(responses, masks, strict=True):
+            expected = expected + values[mask].sum() / (1 if per_token else max(mask.sum(), 1))
         torch.testing.assert_close(got, expected)
-        torch.testing.assert_close(torch.autograd.grad(got, mine)[0], shard(torch.autograd.grad(expected, wholes)))
+        torch.testing.assert_close(torch.autograd.grad(got, owned)[0], shard(torch.autograd.grad(expected, responses)))
 
     advantages, mask = (zigzag.split_tokens(part, size, rank) for part in (torch.arange(8.0), torch.ones(8)))
     assert zigzag.masked_mean_var(advantages, mask, group) == (3.5, 5.25)
     assert zigzag.masked_mean_var(advantages, mask * 0, group) == (0, 0)
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 4])
-def test_zigzag_collectives(ranks, size):
-    ranks(4).run(_round_trips, size)
+def _zigzag_collectives(size, longest):
+    """Runs on the first `size` ranks, with every response length in every sequence of up to `longest` tokens."""
+    group = dist.new_group(range(size)) if size > 1 else None
+    rank = dist.get_rank()
+    if rank >= size:
+        return
+    torch.manual_seed(0)
+    samples = [(total, response) for total in range(1, longest + 1) for response in range(total)]
+    _check_round_trips(samples, size, rank, group)
+    _check_reductions(samples, size, rank, group)
+
+
+@pytest.mark.parametrize(("size", "longest"), [(1, 5), (2, 9), (3, 8), *(extended(size, 18) for size in (1, 2, 3, 4))])
+def test_zigzag_collectives(ranks, size, longest):
+    ranks(4).run(_zigzag_collectives, size, longest)

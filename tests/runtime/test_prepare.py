@@ -1,4 +1,4 @@
-"""What `prepare` checks and sets."""
+"""Tests that `prepare` refuses a bad config on every rank."""
 
 import deepspeed.comm as dist
 import pytest
@@ -7,8 +7,8 @@ import deepspeed_alst
 from tests.harness import build, ds_config, fails_everywhere, tiny
 
 
-def _prepare(*by_rank):
-    deepspeed_alst.prepare(build(tiny()), by_rank[dist.get_rank()])
+def _prepare(*config_by_rank):
+    deepspeed_alst.prepare(build(tiny(layers=1)), config_by_rank[dist.get_rank()])
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Replicas wait for each other only where ZeRO makes them, and still all learn of a fault."""
+"""Tests that replicas wait for each other only where ZeRO makes them, and that all still learn of a fault."""
 
 from unittest import mock
 
@@ -7,33 +7,37 @@ import torch
 
 from deepspeed_alst.parallel import collectives
 from tests.harness import batch, build, ds_config, fails_everywhere, start_engine, tiny, train
+from tests.runtime.cases import extended
 
 MICRO_BATCHES = 3
 
 
 def _meetings(stage):
     """Counts the checks that all ranks take part in, in each forward pass of a step."""
-    engine, counts = start_engine(build(tiny()), ds_config(1, stage, MICRO_BATCHES)), []
-    engine.module.register_forward_pre_hook(lambda *_: counts.append(-meetings()))
-    engine.module.register_forward_hook(lambda *_: counts.append(counts.pop() + meetings()))
+    engine = start_engine(build(tiny(layers=1)), ds_config(1, stage, MICRO_BATCHES))
+    counts = []
 
-    def meetings():
-        return sum(call.args[1].size > 1 for call in spy.call_args_list)
+    def count_meetings(*hook_arguments):
+        groups = [call.args[1] for call in spy.call_args_list]
+        counts.append(sum(group.size > 1 for group in groups))
 
     with mock.patch.object(collectives, "gather_ints", side_effect=collectives.gather_ints) as spy:
-        train(engine, [batch(seed=seed) for seed in range(2 * MICRO_BATCHES)])
+        engine.module.register_forward_pre_hook(lambda *hook_arguments: spy.reset_mock())
+        engine.module.register_forward_hook(count_meetings)
+        train(engine, [batch(length=5, seed=seed) for seed in range(2 * MICRO_BATCHES)])
     engine.destroy()
     return counts
 
 
-@pytest.mark.parametrize(("stage", "expected"), [(0, [0, 0, 2]), (1, [0, 0, 2]), (2, [2, 2, 2])])
+@pytest.mark.parametrize(("stage", "expected"), [extended(0, [0, 0, 2]), (1, [0, 0, 2]), (2, [2, 2, 2])])
 def test_below_zero_2_replicas_meet_in_a_step_s_last_micro_batch(ranks, stage, expected):
     assert ranks(2).run(_meetings, stage) == [expected] * 2
 
 
 def _with_a_fault(fault, size):
     """The second replica's second micro-batch is the bad one."""
-    model, batches = build(tiny()), [batch(seed=seed) for seed in range(2 * MICRO_BATCHES)]
+    model = build(tiny(layers=1))
+    batches = [batch(length=5, seed=seed) for seed in range(2 * MICRO_BATCHES)]
     batches[3]["input_ids"][0, 2] = 10**6 if fault == "input" else 1
     with torch.no_grad():
         model.get_input_embeddings().weight[1] = torch.nan
@@ -44,7 +48,7 @@ def _with_a_fault(fault, size):
     ("fault", "size", "message"),
     [
         ("input", 1, "outside the model's vocabulary"),
-        ("loss", 1, "NaN or infinite at step 1 on rank 1"),
+        extended("loss", 1, "NaN or infinite at step 1 on rank 1"),
         ("loss", 2, "NaN or infinite at step 1 on rank 2"),
     ],
 )

@@ -1,4 +1,4 @@
-"""`token_losses`, and the functions of a tile's logits that we bring."""
+"""Tests `token_losses`, and this package's own functions of a tile's logits."""
 
 import copy
 
@@ -27,6 +27,7 @@ from tests.harness import (
     tiny,
     weights,
 )
+from tests.runtime.cases import extended
 
 
 def z_loss(logits, labels):
@@ -39,38 +40,49 @@ def kl(logits, labels, teacher_logits):
 
 
 def plain_losses(model, fn, teacher=None, *, input_ids, labels):
-    logits = [each(input_ids).logits[:, :-1].flatten(0, 1) for each in (model, teacher) if each is not None]
+    """Computes from whole logits what `token_losses` returns. Like it, this gives `fn` four tokens at a time."""
     targets = labels[:, 1:].flatten()
-    parts = [each.split(4) for each in (logits[0], targets.clamp(min=0), *(each.detach() for each in logits[1:]))]
-    return F.pad((torch.cat(list(map(fn, *parts))) * (targets != -100)).view(len(labels), -1), (1, 0))
+    arguments = [model(input_ids).logits[:, :-1].flatten(0, 1), targets.clamp(min=0)]
+    if teacher is not None:
+        arguments.append(teacher(input_ids).logits[:, :-1].flatten(0, 1).detach())
+    tiles = zip(*(argument.split(4) for argument in arguments), strict=True)
+    losses = torch.cat([fn(*tile) for tile in tiles]) * (targets != -100)
+    return F.pad(losses.view(len(labels), -1), (1, 0))
 
 
 def _distil(stage, section):
     def loss(losses, model, teacher, rows):
         return (losses(model, kl, teacher, **rows) * torch.arange(9)).mean() + losses(model, z_loss, **rows).mean()
 
-    plain, frozen = build(tiny("gemma2")), build(tiny("cohere", hidden_size=32, logit_scale=0.5)).eval()
-    config, model, teacher = ds_config(2, stage, **section), copy.deepcopy(plain), copy.deepcopy(frozen)
+    config = ds_config(2, stage, **section)
+    plain_student = build(tiny("gemma2", layers=1))
+    plain_teacher = build(tiny("cohere", layers=1, hidden_size=32, logit_scale=0.5)).eval()
+    student, teacher = copy.deepcopy(plain_student), copy.deepcopy(plain_teacher)
+    start = weights(student)
     mpu = deepspeed_alst.prepare(teacher, config)
     if stage == 3:
         teacher = deepspeed.initialize(model=teacher, config=copy.deepcopy(config), mpu=mpu)[0]
-    engine, start = start_engine(model, config), weights(plain)
-    steps = [batch(2, 9, 0), batch(1, 9, 1, labelled=[7, 8]), batch(2, 9, 2)]
+    engine = start_engine(student, config)
+    steps = [batch(2, 9, 0), batch(1, 9, 1, labelled=[7, 8]), batch(1, 9, 2)]
     for rows in steps:
         engine.backward(loss(token_losses, engine, teacher, rows))
         engine.step()
-    assert_close(since(start, model), oracle(plain, steps, lambda it, rows: loss(plain_losses, it, frozen, rows))[0])
+    expected, _, _ = oracle(plain_student, steps, lambda model, rows: loss(plain_losses, model, plain_teacher, rows))
+    assert_close(since(start, student), expected)
 
 
 @pytest.mark.parametrize(
-    ("stage", "section"), [(0, {"disable_in_eval": True}), (2, {"ring_size": 2}), (3, {})], ids=str
+    ("stage", "section"),
+    [(0, {"disable_in_eval": True, "ring_size": 2}), extended(2, {"ring_size": 2}), (3, {})],
+    ids=str,
 )
 def test_distillation_update(ranks, stage, section):
     ranks(2).run(_distil, stage, section)
 
 
 def _on_a_hybrid():
-    (plain, prepared), rows = pair(model=hybrid()), batch(2, 13)
+    plain, prepared = pair(model=hybrid())
+    rows = batch(2, 13)
     losses = {plain: plain_losses, prepared: token_losses}
     same_gradients(plain, prepared, lambda model: losses[model](model, z_loss, **rows).square().mean())
 
@@ -79,13 +91,24 @@ def test_on_a_hybrid(ranks):
     ranks(2).run(_on_a_hybrid)
 
 
-def _with(fault):
+def _with_fault(fault):
+    def one_loss_for_the_tile(logits, labels):
+        return logits.sum()
+
     def fails_on_one_rank(logits, labels):
         return logits.sum(1) * (1 / (1 - dist.get_rank()))
 
-    fn = {"shape": lambda logits, labels: logits.sum(), "error": fails_on_one_rank}.get(fault, kl)
-    teacher = {"size": lambda: pair(size=1)[1], "plain": lambda: build(tiny())}.get(fault, lambda: None)()
-    token_losses(pair()[1], fn, teacher, **batch())
+    config = tiny(layers=1)
+    plain, student = pair(model=config)
+    if fault == "shape":
+        token_losses(student, one_loss_for_the_tile, **batch())
+    elif fault == "error":
+        token_losses(student, fails_on_one_rank, **batch())
+    elif fault == "size":
+        _, teacher = pair(size=1, model=config)
+        token_losses(student, kl, teacher, **batch())
+    else:
+        token_losses(student, kl, plain, **batch())
 
 
 @pytest.mark.parametrize(
@@ -93,7 +116,7 @@ def _with(fault):
     [("shape", "a loss for each token"), ("error", "by zero"), ("size", "same size"), ("plain", "not prepared")],
 )
 def test_faults_reach_every_rank(ranks, fault, message):
-    fails_everywhere(ranks(2), message, _with, fault)
+    fails_everywhere(ranks(2), message, _with_fault, fault)
 
 
 def _same_values_and_gradients(ours, theirs):
@@ -101,18 +124,26 @@ def _same_values_and_gradients(ours, theirs):
     logits.requires_grad_()
     got, expected = ours(logits * 1), theirs(logits)
     torch.testing.assert_close(got, expected)
-    seeds = torch.arange(got.numel(), dtype=got.dtype).view_as(got).cos()
-    torch.testing.assert_close(*(torch.autograd.grad(each, logits, seeds) for each in (got, expected)))
+    output_grad = torch.arange(got.numel(), dtype=got.dtype).view_as(got).cos()
+    torch.testing.assert_close(*(torch.autograd.grad(output, logits, output_grad) for output in (got, expected)))
 
 
 @pytest.mark.parametrize("beta", [0.0, 0.3, 1.0])
 def test_divergence(beta):
     teacher = torch.arange(11 * 70_000, dtype=torch.float64).view(11, -1).sin() * 4
 
+    def divergence(p, q):
+        return (p * (p / q).log()).sum(1)
+
     def plain(logits):
-        p, q = ((each / 0.8).softmax(-1) for each in (logits, teacher))
-        m, shares = {0: (p, (0, 1)), 1: (q, (1, 0))}.get(beta, ((1 - beta) * p + beta * q, (1 - beta, beta)))
-        value = sum(share * (each * (each / m).log()).sum(1) for share, each in zip(shares, (p, q), strict=True))
+        p, q = (logits / 0.8).softmax(-1), (teacher / 0.8).softmax(-1)
+        if beta == 0:
+            value = divergence(q, p)
+        elif beta == 1:
+            value = divergence(p, q)
+        else:
+            mixture = (1 - beta) * p + beta * q
+            value = (1 - beta) * divergence(p, mixture) + beta * divergence(q, mixture)
         return torch.stack([value, -(p * p.log()).sum(1).detach()], 1)
 
     _same_values_and_gradients(lambda logits: Divergence(beta, 0.8)(logits, None, teacher), plain)
@@ -123,7 +154,8 @@ def test_statistics():
 
     def plain(logits):
         p = (logits / 0.8).softmax(-1)
-        fixed = [p.argmax(1) == targets, logits.mean(1) / 0.8, p.square().sum(1).log()]
-        return torch.stack([p[range(11), targets].log(), -(p * p.log()).sum(1), *(each.detach() for each in fixed)], 1)
+        with_gradient = [p[range(11), targets].log(), -(p * p.log()).sum(1)]
+        without_gradient = [p.argmax(1) == targets, logits.mean(1) / 0.8, p.square().sum(1).log()]
+        return torch.stack([*with_gradient, *(column.detach() for column in without_gradient)], 1)
 
     _same_values_and_gradients(lambda logits: Logprobs(0.8, STATISTICS)(logits, targets), plain)

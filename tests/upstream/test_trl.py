@@ -65,7 +65,7 @@ def test_a_trainer_calls_the_methods_that_we_wrap(trainer_class, wrap):
     trainer = object.__new__(trainer_class)
     wrap(trainer, print)
     (name,) = vars(trainer)
-    assert f"self.{name}(" in inspect.getsource(sys.modules[trainer_class.__module__])
+    assert re.search(rf"self\.{name}\b", inspect.getsource(sys.modules[trainer_class.__module__]))
 
 
 @pytest.mark.parametrize("trainer_class", WITH_ROLLOUTS)

@@ -126,7 +126,7 @@ class Rollouts:
 
     def _replace_environments_by_their_rewards(self) -> None:
         """Gives every rank stand-ins with the leader's rewards, since Distillation calls `get_reward` on all ranks."""
-        stand_ins = []
+        stand_ins: list[Any] = []
         for class_index, reward in self._leader.run(self._environment_rewards):
             if class_index is None:
                 stand_ins.append(None)

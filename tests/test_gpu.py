@@ -1,4 +1,4 @@
-"""bf16 parity of the CUDA paths. Two ranks share one card over gloo.
+"""The CUDA paths match the oracle in bf16. Two ranks share one card over gloo.
 
 On the mock, torch's host code runs and the CPU computes the values. Kernels that are compiled at run time get none.
 """
@@ -44,6 +44,7 @@ needs_kernels = pytest.mark.skipif(is_mock(), reason="The mock computes no value
 
 
 def with_values(function, *args):
+    """Calls the function on a rank. On the mock, the CPU computes the values and the scans run reference code."""
     if not is_mock():
         return function(*args)
     hide("fla", "mamba_ssm")
@@ -72,7 +73,8 @@ def test_each_back_end(name):
         choice.check_named(CUDA)
     except ValueError as error:
         pytest.skip(str(error))
-    for mask in MASKS[:1] if name == "flex" else MASKS:  # Flex compiles for each group of heads.
+    masks = MASKS[:1] if name == "flex" else MASKS  # Flex compiles for each group of heads.
+    for mask in masks:
         check_attention(choice, mask, 0.8 if name in WITH_SOFTCAP else None, **BF16)
 
 
@@ -110,10 +112,13 @@ def _update(family, stage, section):
     config = MODELS[family]() if family in MODELS else tiny(family)
     if hasattr(config, "num_experts_per_tok"):  # Rounding would tip a router's choice, in plain bf16 too.
         config.num_experts_per_tok = getattr(config, "num_local_experts", None) or config.num_experts
-    plain, batches = build(config).bfloat16().float(), [batch(2, 37), batch(documents=[9, 30, 4])]
-    model, start = copy.deepcopy(plain), weights(plain)
+    plain = build(config).bfloat16().float()
+    model = copy.deepcopy(plain)
+    start = weights(plain)
+    batches = [batch(2, 37), batch(documents=[9, 30, 4])]
     with mock.patch.object(Ring, "_pass_on", through_host):
-        config = ds_config(2, stage, 2, {"reduce_scatter": stage < 3}, {"bf16": {"enabled": True}}, **section)
+        zero = {"reduce_scatter": stage < 3}
+        config = ds_config(2, stage, accumulate=2, zero=zero, top={"bf16": {"enabled": True}}, **section)
         train(start_engine(model, config), batches)
     assert_close(since(start, model), oracle(plain, [batches])[0], 0.08)
 
@@ -149,8 +154,10 @@ def test_zero_3_s_reduce_scatter_is_refused_over_gloo(card):
 def _with_liger():
     from liger_kernel.transformers import apply_liger_kernel_to_llama
 
-    plain, model = build(tiny()), build(tiny()).cuda()
-    start, expected = weights(plain), oracle(plain, [[batch(2, 37)]])[0]
+    plain = build(tiny())
+    model = build(tiny()).cuda()
+    start = weights(plain)
+    expected = oracle(plain, [[batch(2, 37)]])[0]
     apply_liger_kernel_to_llama(model=model)
     train(start_engine(model, ds_config(2, 2)), [batch(2, 37)])
     assert_close(since(start, model), expected, 1e-3)
@@ -158,6 +165,6 @@ def _with_liger():
 
 @needs_kernels
 def test_liger_kernel(card):
-    """Last, because Liger patches transformers for the whole process."""
+    """This test comes last, because Liger patches transformers for the whole process."""
     pytest.importorskip("liger_kernel")
     card.run(_with_liger)

@@ -1,4 +1,4 @@
-"""Attention on one block of queries and keys: a file for each back end, and the table that picks among them.
+"""The back ends that compute attention on one block of queries and keys, and the table that picks among them.
 
-It knows tensors only, and may import `parallel` and all above.
+This package knows tensors only. It may import `parallel` and the packages before that one.
 """

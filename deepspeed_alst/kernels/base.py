@@ -1,7 +1,8 @@
-"""One primitive under all attention: a block's output with its log-sum-exp, and the matching backward.
+"""The interface of an attention back end: a block's output with its log-sum-exp, and the matching backward pass.
 
-Tensors are `[heads, tokens, dim]`, stored token by token, and the log-sum-exp is `[heads, tokens]`. Backward takes the
-output and log-sum-exp of the *whole* row of blocks, which makes the blocks' gradients add up.
+Queries, keys, values and outputs are `[heads, tokens, dim]`, stored token by token. The log-sum-exp is
+`[heads, tokens]`. Backward takes the output and the log-sum-exp of the queries' attention over *all* their keys, not
+those of the one block. The gradients of the blocks then add up to the whole gradient.
 """
 
 from abc import ABC, abstractmethod
@@ -11,43 +12,46 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Gradients = tuple[Tensor, Tensor, Tensor]
-Capability = tuple[int, int] | None  # of a CUDA device; None for a CPU
+Gradients = tuple[Tensor, Tensor, Tensor]  # of q, k and v
+Capability = tuple[int, int] | None  # the compute capability of a CUDA device, or None for a CPU
 HALF = (torch.bfloat16, torch.float16)
 
 
 @dataclass(frozen=True)
 class Block:
-    """Queries against keys, in flash attention's terms: the last query lines up with the last key.
+    """A `Block` is a range of queries against a range of keys, which one call of a kernel computes.
 
-    A causal block is square. Every query sees at least one key.
+    As in FlashAttention, the diagonal ends at the bottom right: the last query lines up with the last key. A causal
+    block is square. Every query sees at least one key.
     """
 
     queries: slice
     keys: slice
     causal: bool
-    left: int | None  # keys visible before the one that lines up; None for all
-    edges: tuple[int, ...] = ()  # cumulative lengths, if the block holds several documents
-    cache: dict = field(default_factory=dict, compare=False)  # a kernel's tensors, made once a batch
+    left: int | None  # how many keys a query sees to the left of the diagonal, or None for all of them
+    edges: tuple[int, ...] = ()  # the documents' cumulative lengths, if the block holds several documents
+    cache: dict = field(default_factory=dict, compare=False)  # tensors that a kernel makes once a batch
 
     @property
     def shape(self) -> tuple[int, int]:
+        """The number of queries and the number of keys."""
         return self.queries.stop - self.queries.start, self.keys.stop - self.keys.start
 
     def visible_keys(self) -> tuple[Tensor, Tensor]:
-        """`[queries]` each, on the CPU: the first and the last key that a query sees."""
+        """Returns the first and the last key that each query sees, as two `[queries]` tensors on the CPU."""
         rows, columns = self.shape
-        aligned = torch.arange(columns - rows, columns, device="cpu")
+        diagonal = torch.arange(columns - rows, columns, device="cpu")
         edges = torch.tensor(self.edges or (0, rows), device="cpu")
-        first = edges[:-1].repeat_interleave(edges.diff())
+        first_key = edges[:-1].repeat_interleave(edges.diff())
         if self.left is not None:
-            first = first.maximum(aligned - self.left)
-        return first, aligned if self.causal else torch.full_like(aligned, columns - 1)
+            first_key = first_key.maximum(diagonal - self.left)
+        last_key = diagonal if self.causal else torch.full_like(diagonal, columns - 1)
+        return first_key, last_key
 
 
 @dataclass(frozen=True)
 class SoftmaxOptions:
-    """How dot products become attention weights."""
+    """These options say how dot products become attention weights."""
 
     scale: float
     softcap: float | None = None
@@ -55,13 +59,13 @@ class SoftmaxOptions:
     seed: int = 0
 
     def seed_of(self, block: Block) -> int:
-        """Forward, a rerun and backward draw a block's dropout mask from this."""
+        """Returns the seed of a block's dropout mask, which forward, any recompute and backward share."""
         return hash((self.seed, block.queries.start, block.keys.start)) % 2**63
 
 
 @dataclass(frozen=True)
 class Problem:
-    """What decides whether a back end can serve a layer."""
+    """A `Problem` holds the facts about a device and an attention layer that decide whether a back end can run it."""
 
     capability: Capability
     dtype: torch.dtype
@@ -71,39 +75,48 @@ class Problem:
     dropout: bool = False
 
     def __str__(self) -> str:
-        width = self.key_dim if self.key_dim == self.value_dim else f"{self.key_dim} and {self.value_dim}"
-        options = " with a soft cap" * self.softcap + " with dropout" * self.dropout
-        return f"{str(self.dtype).removeprefix('torch.')} heads of width {width}{options}"
+        text = f"{_dtype_name(self.dtype)} heads of width {self.key_dim}"
+        if self.value_dim != self.key_dim:
+            text += f" and {self.value_dim}"
+        if self.softcap:
+            text += " with a soft cap"
+        if self.dropout:
+            text += " with dropout"
+        return text
 
 
 class Kernel(ABC):
-    """A back end. The class attributes say what it takes."""
+    """A `Kernel` is an attention back end. Its class attributes say which inputs it takes."""
 
     name: str
-    limit: int  # of a block's sides, which bounds every temporary tensor
-    varlen = False  # takes several documents in a block, and applies a window without a mask
-    capabilities: range | None = None  # the major CUDA compute capabilities that it needs, if any
+    limit: int  # the most queries or keys in a block, which bounds every temporary tensor
+    varlen = False  # whether it takes several documents in one block, and applies a window without a mask
+    capabilities: range | None = None  # the major CUDA compute capabilities that it runs on, if it needs CUDA
     dtypes: tuple[torch.dtype, ...] | None = None
     widest_head: int | None = None
-    takes_softcap = takes_dropout = False
+    takes_softcap = False
+    takes_dropout = False
 
     def load(self) -> None:  # noqa: B027
-        """Import what it needs. Raises if that is not installed."""
+        """Imports the packages that the kernel needs, and raises if one is not installed."""
 
     def device_refusal(self, capability: Capability) -> str | None:
-        """Why it cannot run on this device, if it cannot."""
-        if self.capabilities is None or (capability and capability[0] in self.capabilities):
+        """Returns the reason why the kernel cannot run on this kind of device, or None if it can."""
+        if self.capabilities is None:
             return None
         if capability is None:
             return "it needs a CUDA device"
-        return f"it does not run on compute capability {capability[0]}.{capability[1]}"
+        major, minor = capability
+        if major not in self.capabilities:
+            return f"it does not run on compute capability {major}.{minor}"
+        return None
 
     def refusal(self, problem: Problem) -> str | None:
-        """Why it cannot serve, by its documented limits."""
+        """Returns the documented limit of the kernel that `problem` breaks, or None if it breaks none."""
         if reason := self.device_refusal(problem.capability):
             return reason
         if self.dtypes and problem.dtype not in self.dtypes:
-            return f"it takes only {', '.join(str(dtype).removeprefix('torch.') for dtype in self.dtypes)}"
+            return f"it takes only {', '.join(map(_dtype_name, self.dtypes))}"
         if self.widest_head and max(problem.key_dim, problem.value_dim) > self.widest_head:
             return f"it takes heads of at most {self.widest_head}"
         if problem.softcap and not self.takes_softcap:
@@ -114,7 +127,7 @@ class Kernel(ABC):
 
     @abstractmethod
     def forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block, softmax: SoftmaxOptions) -> tuple[Tensor, Tensor]:
-        """Equals `(logits.softmax(-1) @ v, logits.logsumexp(-1))` for `logits = q @ k.mT * scale + score_bias`."""
+        """Returns `(scores.softmax(-1) @ v, scores.logsumexp(-1))` for `scores = q @ k.mT * scale + score_bias`."""
 
     @abstractmethod
     def backward(
@@ -128,38 +141,48 @@ class Kernel(ABC):
         block: Block,
         softmax: SoftmaxOptions,
     ) -> Gradients:
-        """This block's share of the gradients of `q`, `k` and `v`."""
+        """Returns this block's share of the gradients of `q`, `k` and `v`. `grad` is the gradient of `out`."""
 
 
 def token_major(part: Tensor) -> Tensor:
-    """`[heads, tokens, dim]`, stored densely token by token. It copies only if it must."""
+    """Returns a `[heads, tokens, dim]` tensor stored densely token by token. It copies only if it must."""
     return part.transpose(0, 1).contiguous().transpose(0, 1)
 
 
 def empty_token_major(like: Tensor, heads: int, tokens: int, dim: int, dtype: torch.dtype | None = None) -> Tensor:
-    """`[heads, tokens, dim]`. The strides do not depend on `tokens`, and a run of tokens is one run of memory."""
+    """Allocates `[heads, tokens, dim]`. The strides do not depend on `tokens`, and adjacent tokens are contiguous."""
     return like.new_empty(tokens, heads, dim, dtype=dtype).transpose(0, 1)
 
 
 def padded(part: Tensor, tokens: int, dim: int) -> Tensor:
-    """`[heads, tokens, dim]`, filled up with zeros, which change no dot product."""
+    """Pads `part` to `[heads, tokens, dim]` with zeros, which change no dot product."""
     if part.shape[1:] == (tokens, dim):
         return part
-    return F.pad(part.transpose(0, 1), (0, dim - part.shape[2], 0, 0, 0, tokens - part.shape[1])).transpose(0, 1)
+    padding = (0, dim - part.shape[2], 0, 0, 0, tokens - part.shape[1])
+    return F.pad(part.transpose(0, 1), padding).transpose(0, 1)
+
+
+def unpadded_gradients(grads: Gradients, q: Tensor, k: Tensor, v: Tensor) -> Gradients:
+    """Cuts padded `[1, heads, tokens, dim]` gradients back to the shapes of `q`, `k` and `v`."""
+    dq, dk, dv = (grad[0, :, : like.shape[1], : like.shape[2]] for grad, like in zip(grads, (q, k, v), strict=True))
+    return dq, dk, dv
 
 
 def same_width(*parts: Tensor, multiple: int = 1) -> list[Tensor]:
-    """For kernels that want one head width."""
+    """Pads the tensors to one head width that `multiple` divides, for kernels that take only one width."""
     width = round_up(max(part.shape[2] for part in parts), multiple)
     return [padded(part, part.shape[1], width) for part in parts]
 
 
 def round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
+    return (count + multiple - 1) // multiple * multiple
 
 
 def score_bias(block: Block, like: Tensor, hidden: float = -torch.inf, shape: tuple[int, int] | None = None) -> Tensor:
-    """`[queries, keys]`, or `shape` for a padded block: `hidden` where a key is not visible, and 0 elsewhere."""
+    """Returns the block's additive mask, `[queries, keys]`: 0 where a query sees a key, and `hidden` elsewhere.
+
+    A padded block passes its padded `shape`, and the padding is hidden.
+    """
     rows, columns = block.shape
     visible = like.new_ones(rows, columns, dtype=torch.bool)
     if block.causal:
@@ -171,3 +194,7 @@ def score_bias(block: Block, like: Tensor, hidden: float = -torch.inf, shape: tu
     bias = like.new_full(shape or block.shape, hidden)
     bias[:rows, :columns].masked_fill_(visible, 0)
     return bias
+
+
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,22 +1,24 @@
-"""Torch's FlexAttention, for soft caps without a flash-attention package. It compiles with Triton at first use.
+"""Torch's FlexAttention, for soft caps without a FlashAttention package. It compiles with Triton at first use.
 
-Every block is padded to one size, so that it compiles once. The padding is in no visible tile, and costs no products.
+Every block is padded to one size, so that the kernel compiles once. The block mask lists no tile of the padding, so the
+padding costs no GEMMs.
 """
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from deepspeed_alst.devices import accumulation_dtype
-from deepspeed_alst.kernels.base import HALF, Block, Gradients, Kernel, SoftmaxOptions, padded
+from deepspeed_alst.kernels.base import HALF, Block, Gradients, Kernel, SoftmaxOptions, padded, unpadded_gradients
 from deepspeed_alst.upstream.torch import recompile_limit
 
-_TILE = 128
+_TILE = 128  # FlexAttention skips or computes square tiles of scores with this side.
 _NARROWEST_HEAD = 16
-_MOST_COMPILES = 64  # one for each kind of layer and group of heads
+_MOST_COMPILES = 64  # Each kind of layer and each size of a group of heads compiles once.
 
 
 class FlexKernel(Kernel):
@@ -32,11 +34,11 @@ class FlexKernel(Kernel):
 
     def load(self) -> None:
         if self._attend is _attend:
-            # Uncompiled it would build the whole matrix of scores, so `fullgraph` makes a failure an error.
+            # Uncompiled FlexAttention builds the whole matrix of scores. `fullgraph` makes that fallback an error.
             self._attend = torch.compile(_attend, dynamic=False, fullgraph=True)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block, softmax: SoftmaxOptions) -> tuple[Tensor, Tensor]:
-        _, out, lse = self._differentiable(q, k, v, block, softmax)
+        _, out, lse = self._forward_with_graph(q, k, v, block, softmax)
         return out.detach(), lse.detach()
 
     def backward(
@@ -50,31 +52,35 @@ class FlexKernel(Kernel):
         block: Block,
         softmax: SoftmaxOptions,
     ) -> Gradients:
-        """Its backward takes no log-sum-exp from outside. So the block runs again, and gets its share of `grad`."""
-        leaves, own_out, own_lse = self._differentiable(q, k, v, block, softmax)
-        share = (own_lse.detach() - lse).exp_()
-        lse_grad = (own_out.detach().to(accumulation_dtype(out.dtype)) - out).mul_(grad).sum(2).mul_(share)
-        seeds = (grad * share[..., None]).to(grad.dtype), lse_grad
-        grads = torch.autograd.grad((own_out, own_lse), leaves, seeds)
-        dq, dk, dv = (part[0, :, : like.shape[1], : like.shape[2]] for part, like in zip(grads, (q, k, v), strict=True))
-        return dq, dk, dv
+        """Recomputes the block, because FlexAttention's backward takes no log-sum-exp from its caller.
+
+        The block adds `share * block_out` to `out`, where `share = exp(block_lse - lse)`. The gradients of `block_out`
+        and `block_lse` follow from that, and autograd takes them on to q, k and v.
+        """
+        leaves, block_out, block_lse = self._forward_with_graph(q, k, v, block, softmax)
+        share = (block_lse.detach() - lse).exp_()
+        lse_grad = (block_out.detach().to(accumulation_dtype(out.dtype)) - out).mul_(grad).sum(2).mul_(share)
+        out_grad = (grad * share[..., None]).to(grad.dtype)
+        dq, dk, dv = torch.autograd.grad((block_out, block_lse), leaves, (out_grad, lse_grad))
+        return unpadded_gradients((dq, dk, dv), q, k, v)
 
     @torch.enable_grad()
-    def _differentiable(
+    def _forward_with_graph(
         self, q: Tensor, k: Tensor, v: Tensor, block: Block, softmax: SoftmaxOptions
     ) -> tuple[list[Tensor], Tensor, Tensor]:
-        leaves = [
-            padded(part.detach(), self.limit, max(part.shape[2], _NARROWEST_HEAD))[None]
-            .clone(memory_format=torch.contiguous_format)
-            .requires_grad_()
-            for part in (q, k, v)
-        ]
+        """Returns the padded copies of q, k and v, and the output and log-sum-exp that depend on those copies."""
+        leaves = [self._padded_leaf(part) for part in (q, k, v)]
         if not block.cache:
             block.cache["mask"] = _block_mask(block, self.limit, q.device)
         cap = q.new_full((), softmax.softcap, dtype=accumulation_dtype(q.dtype)) if softmax.softcap else None
         with recompile_limit(_MOST_COMPILES):
             out, lse = self._attend(*leaves, block.cache["mask"], softmax.scale, cap)
         return leaves, out[0, :, : q.shape[1], : v.shape[2]], lse[0, :, : q.shape[1]]
+
+    def _padded_leaf(self, part: Tensor) -> Tensor:
+        """Returns a contiguous `[1, heads, limit, dim]` copy that requires a gradient."""
+        part = padded(part.detach(), self.limit, max(part.shape[2], _NARROWEST_HEAD))
+        return part[None].clone(memory_format=torch.contiguous_format).requires_grad_()
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, scale: float, cap: Any) -> tuple[Tensor, Tensor]:
@@ -88,21 +94,36 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, scale: float, cap:
 
 
 def _block_mask(block: Block, side: int, device: torch.device) -> BlockMask:
-    """Lists the tiles that are partly and wholly visible, from each query's range of keys."""
-    first, last = block.visible_keys()
-    first, last = (
-        torch.nn.functional.pad(ends, (0, side - len(ends)), value=nothing).int()
-        for ends, nothing in ((first, side), (last, -1))
-    )
-    starts, firsts, lasts = torch.arange(0, side, _TILE, device="cpu"), first.view(-1, _TILE), last.view(-1, _TILE)
-    touched = (starts + _TILE > firsts.amin(1, keepdim=True)) & (starts <= lasts.amax(1, keepdim=True))
-    whole = (starts >= firsts.amax(1, keepdim=True)) & (starts + _TILE - 1 <= lasts.amin(1, keepdim=True))
-    lists = []
-    for tiles in (touched & ~whole, whole):
-        lists += [tiles.sum(1)[None, None], tiles.int().argsort(dim=1, descending=True, stable=True)[None, None]]
-    first, last, *lists = (part.int().to(device, non_blocking=True) for part in (first, last, *lists))
+    """Returns the mask of a block that is padded to `side` queries and keys. No step builds a mask of that size."""
+    first_key, last_key = block.visible_keys()
+    # A padded query sees no key, as its first key lies after its last.
+    first_key = F.pad(first_key, (0, side - len(first_key)), value=side).int()
+    last_key = F.pad(last_key, (0, side - len(last_key)), value=-1).int()
+    partly_visible, wholly_visible = _visible_tiles(first_key, last_key)
+    partial_counts, partial_indices = _tile_lists(partly_visible, device)
+    full_counts, full_indices = _tile_lists(wholly_visible, device)
+    first_key = first_key.to(device, non_blocking=True)
+    last_key = last_key.to(device, non_blocking=True)
 
-    def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key >= first[query]) & (key <= last[query])
+    def is_visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key >= first_key[query]) & (key <= last_key[query])
 
-    return BlockMask.from_kv_blocks(lists[0], lists[1], lists[2], lists[3], _TILE, visible)
+    return BlockMask.from_kv_blocks(partial_counts, partial_indices, full_counts, full_indices, _TILE, is_visible)
+
+
+def _visible_tiles(first_key: Tensor, last_key: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns which tiles are partly visible and which are wholly visible, as `[query tiles, key tiles]` booleans."""
+    tile_first = torch.arange(0, len(first_key), _TILE, device="cpu")
+    tile_last = tile_first + _TILE - 1
+    first_key = first_key.view(-1, _TILE)
+    last_key = last_key.view(-1, _TILE)
+    touched = (tile_last >= first_key.amin(1, keepdim=True)) & (tile_first <= last_key.amax(1, keepdim=True))
+    whole = (tile_first >= first_key.amax(1, keepdim=True)) & (tile_last <= last_key.amin(1, keepdim=True))
+    return touched & ~whole, whole
+
+
+def _tile_lists(chosen: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Returns, for each row of tiles, how many are chosen and the tiles' indices with the chosen ones first."""
+    counts = chosen.sum(1)[None, None]
+    indices = chosen.int().argsort(dim=1, descending=True, stable=True)[None, None]
+    return counts.int().to(device, non_blocking=True), indices.int().to(device, non_blocking=True)

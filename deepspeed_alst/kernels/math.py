@@ -1,4 +1,4 @@
-"""Attention as plain matrix products in fp32. It runs anywhere, and every other kernel is tried against it."""
+"""Attention as plain GEMMs in fp32 or wider. It runs anywhere, and it is the reference in other kernels' trials."""
 
 import torch
 from einops import rearrange
@@ -11,15 +11,16 @@ from deepspeed_alst.kernels.base import Block, Gradients, Kernel, SoftmaxOptions
 class MathKernel(Kernel):
     name = "math"
     limit = 512
-    takes_softcap = takes_dropout = True
+    takes_softcap = True
+    takes_dropout = True
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block, softmax: SoftmaxOptions) -> tuple[Tensor, Tensor]:
-        q, k, v = _grouped(k.shape[0], q, k, v)
-        logits = _logits(q, k, softmax).add_(score_bias(block, q))
-        lse = logits.logsumexp(-1, keepdim=True)
-        weights = logits.sub_(lse).exp_()
+        q, k, v = _grouped(len(k), q, k, v)
+        scores = _scores(q, k, softmax).add_(score_bias(block, q))
+        lse = scores.logsumexp(-1, keepdim=True)
+        weights = scores.sub_(lse).exp_()
         if softmax.dropout:
-            weights *= _kept(weights, block, softmax)
+            weights *= _dropout_factors(weights, block, softmax)
         return (weights @ v).flatten(0, 1), lse.flatten(0, 1)[..., 0]
 
     def backward(
@@ -33,15 +34,17 @@ class MathKernel(Kernel):
         block: Block,
         softmax: SoftmaxOptions,
     ) -> Gradients:
-        grad, q, k, v, out, lse = _grouped(k.shape[0], grad, q, k, v, out, lse[..., None])
-        logits = _logits(q, k, softmax)
-        weights = (logits + score_bias(block, q)).sub_(lse).exp_()
-        kept = _kept(weights, block, softmax) if softmax.dropout else 1.0
-        dv = (weights * kept).mT @ grad
-        dlogits = (grad @ v.mT).mul_(kept).sub_((grad * out).sum(-1, keepdim=True)).mul_(weights).mul_(softmax.scale)
+        grad, q, k, v, out, lse = _grouped(len(k), grad, q, k, v, out, lse[..., None])
+        scores = _scores(q, k, softmax)
+        weights = (scores + score_bias(block, q)).sub_(lse).exp_()
+        dropout_factors = _dropout_factors(weights, block, softmax) if softmax.dropout else 1.0
+        dv = (weights * dropout_factors).mT @ grad
+        dweights = (grad @ v.mT).mul_(dropout_factors)
+        delta = (grad * out).sum(-1, keepdim=True)
+        dscores = dweights.sub_(delta).mul_(weights).mul_(softmax.scale)
         if softmax.softcap:
-            dlogits *= 1 - (logits / softmax.softcap).square_()
-        return (dlogits @ k).flatten(0, 1), (dlogits.mT @ q).sum(1), dv.sum(1)
+            dscores *= 1 - (scores / softmax.softcap).square_()  # This is the derivative of tanh.
+        return (dscores @ k).flatten(0, 1), (dscores.mT @ q).sum(1), dv.sum(1)
 
 
 class GpuMathKernel(MathKernel):
@@ -49,14 +52,19 @@ class GpuMathKernel(MathKernel):
 
 
 def _grouped(kv_heads: int, *parts: Tensor) -> list[Tensor]:
+    """Returns each tensor as `[KV heads, heads of a KV head, tokens, dim]`, in fp32 or wider."""
     return [rearrange(part.to(accumulation_dtype(part.dtype)), "(kv g) n d -> kv g n d", kv=kv_heads) for part in parts]
 
 
-def _logits(q: Tensor, k: Tensor, softmax: SoftmaxOptions) -> Tensor:
-    logits = (q @ k.mT).mul_(softmax.scale)
-    return logits.div_(softmax.softcap).tanh_().mul_(softmax.softcap) if softmax.softcap else logits
+def _scores(q: Tensor, k: Tensor, softmax: SoftmaxOptions) -> Tensor:
+    scores = (q @ k.mT).mul_(softmax.scale)
+    if softmax.softcap:
+        scores.div_(softmax.softcap).tanh_().mul_(softmax.softcap)
+    return scores
 
 
-def _kept(weights: Tensor, block: Block, softmax: SoftmaxOptions) -> Tensor:
+def _dropout_factors(weights: Tensor, block: Block, softmax: SoftmaxOptions) -> Tensor:
+    """Returns 0 for each dropped weight and `1 / (1 - dropout)` for each kept one, alike in every call on the block."""
     generator = torch.Generator(weights.device).manual_seed(softmax.seed_of(block))
-    return weights.new_empty(weights.shape).bernoulli_(1 - softmax.dropout, generator=generator) / (1 - softmax.dropout)
+    kept_share = 1 - softmax.dropout
+    return weights.new_empty(weights.shape).bernoulli_(kept_share, generator=generator) / kept_share

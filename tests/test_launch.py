@@ -69,24 +69,24 @@ def test_a_batch_script_without_srun_is_no_job():
 
 def test_mpi_without_mpi4py_names_the_cure():
     with mock.patch.dict(sys.modules, mpi4py=None), pytest.raises(ValueError, match="needs mpi4py"):
-        launch._ask_mpi(free_port())
+        launch._discover_from_mpi(free_port())
 
 
-def _neighbours(hosts):
+def _count_ranks_on_node(hosts):
     world = world_group()
     with mock.patch("socket.gethostname", lambda: hosts[world.rank]):
         return launch.ranks_on_this_node(world)
 
 
 def test_nodes_of_unequal_size_count_their_own_ranks(ranks):
-    assert ranks(4).run(_neighbours, "aaab") == [3, 3, 3, 1]
+    assert ranks(4).run(_count_ranks_on_node, hosts="aaab") == [3, 3, 3, 1]
 
 
 @pytest.mark.extended
 def test_the_command_trains_as_slurm_tasks(ranks, tmp_path):
     command = [sys.executable, "-m", "deepspeed_alst.train", *flags(tmp_path, "tasks", steps=2)]
     shared = {**os.environ, "SLURM_STEP_NUM_TASKS": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    tasks = [subprocess.Popen(command, env={**shared, "SLURM_PROCID": at, "SLURM_LOCALID": at}) for at in "01"]
+    tasks = [subprocess.Popen(command, env={**shared, "SLURM_PROCID": rank, "SLURM_LOCALID": rank}) for rank in "01"]
     assert [task.wait(200) for task in tasks] == [0, 0]
     ranks(2).run(run, flags(tmp_path, "pool", steps=2))
     assert metrics(tmp_path / "tasks") == pytest.approx(metrics(tmp_path / "pool"), rel=1e-6)

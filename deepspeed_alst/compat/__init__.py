@@ -1,4 +1,4 @@
-"""The names of `deepspeed.runtime.sequence_parallel.ulysses_sp`, over this package's core. See docs/migration.md."""
+"""Provides the API of `deepspeed.runtime.sequence_parallel.ulysses_sp` on this package. See docs/migration.md."""
 
 from deepspeed_alst.compat.attention import UlyssesSPAttentionHF
 from deepspeed_alst.compat.batches import UlyssesSPDataLoaderAdapter, UlyssesSPFwdLossBwdWithLogits

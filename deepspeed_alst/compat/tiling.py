@@ -1,5 +1,10 @@
-"""DeepSpeed's tiled functions. They are called as `Name.apply(...)`, and count shards rather than tokens."""
+"""DeepSpeed's tiled functions, on this package's tiling.
 
+In DeepSpeed the classes are autograd functions, so they are called as `Name.apply(...)`. Their argument `shards` is the
+number of tiles, and `compute_params` lists the weights that `fn` uses.
+"""
+
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -24,34 +29,40 @@ def sequence_tiled_compute(
     output_unshard_dimension: int = 1,
     output_reduction: str | None = "mean",
 ) -> Tensor:
-    """`fn(**kwargs)` over `shards` tiles of dimension 1. `output_unshard_dimension=0` says it returns a scalar."""
+    """Runs `fn(**kwargs_to_shard, **kwargs_to_pass)` on `shards` tiles of dimension 1, and joins the results.
+
+    An `output_unshard_dimension` of 0 says that `fn` returns a scalar. `output_reduction` reduces the joined results.
+    """
     if output_reduction not in (None, "mean", "sum") or output_unshard_dimension not in (0, 1):
         raise ValueError('output_reduction must be None, "mean" or "sum", and output_unshard_dimension 0 or 1.')
-    size, scalar = _tile_size(seqlen, shards), output_unshard_dimension == 0
-    owners = [*kwargs_to_pass.values(), fn, getattr(fn, "__self__", None)]
+    tile_size = _tile_size(seqlen, shards)
+    modules = _modules([*kwargs_to_pass.values(), fn, getattr(fn, "__self__", None)], compute_params)
+    # `tiled_compute` reads the number of tokens from its first tensor.
+    inputs = {grad_requiring_tensor_key: kwargs_to_shard[grad_requiring_tensor_key], **kwargs_to_shard}
 
-    def run(function: Callable[..., Tensor], reduction: str) -> Tensor:
-        first = {grad_requiring_tensor_key: kwargs_to_shard[grad_requiring_tensor_key]}
-        return tiled_compute(
-            function,
-            {**first, **kwargs_to_shard},
-            tile_size=size,
-            reduction=reduction,
-            modules=_modules(owners, compute_params),
-        )
+    def in_tiles(function: Callable[..., Tensor], reduction: str) -> Tensor:
+        return tiled_compute(function, inputs, tile_size=tile_size, reduction=reduction, modules=modules)
 
     def call(tile: dict[str, Tensor]) -> Tensor:
         return fn(**tile, **kwargs_to_pass)
 
-    if scalar and output_reduction is None:  # one value a tile, read back from each tile's first token
-        return run(lambda tile: call(tile).expand(1, tile[grad_requiring_tensor_key].shape[1]), "cat")[0, ::size]
-    if scalar:
-        return run(call, str(output_reduction))
-    joined = run(call, "cat")
-    return joined if output_reduction is None else getattr(joined, output_reduction)()
+    def call_and_repeat_for_each_token(tile: dict[str, Tensor]) -> Tensor:
+        return call(tile).expand(1, tile[grad_requiring_tensor_key].shape[1])
+
+    if output_unshard_dimension == 1:
+        joined = in_tiles(call, "cat")
+        if output_reduction is None:
+            return joined
+        return joined.mean() if output_reduction == "mean" else joined.sum()
+    if output_reduction is not None:
+        return in_tiles(call, output_reduction)
+    # The result is one scalar for each tile. Only results for each token can be joined, so each tile's first is read.
+    return in_tiles(call_and_repeat_for_each_token, "cat")[0, ::tile_size]
 
 
 class SequenceTiledCompute:
+    """This is `sequence_tiled_compute`, with the values of `keys_to_shard` and then of `keys_to_pass` in `args`."""
+
     @staticmethod
     def apply(
         fn: Callable[..., Tensor],
@@ -67,22 +78,32 @@ class SequenceTiledCompute:
     ) -> Tensor:
         sharded = dict(zip(keys_to_shard, args, strict=False))
         passed = dict(zip(keys_to_pass, args[len(sharded) :], strict=True))
-        options = compute_params, output_unshard_dimension, output_reduction
-        return sequence_tiled_compute(fn, seqlen, shards, sharded, passed, grad_requiring_tensor_key, *options)
+        return sequence_tiled_compute(
+            fn,
+            seqlen,
+            shards,
+            kwargs_to_shard=sharded,
+            kwargs_to_pass=passed,
+            grad_requiring_tensor_key=grad_requiring_tensor_key,
+            compute_params=compute_params,
+            output_unshard_dimension=output_unshard_dimension,
+            output_reduction=output_reduction,
+        )
 
 
 class TiledMLP:
     @staticmethod
     def apply(fn: Callable[..., Tensor], self: Any, x: Tensor, shards: int, compute_params: Params) -> Tensor:
-        """`fn(self, x)` over `shards` tiles of the last dimension but one."""
-        size, modules = _tile_size(x.shape[-2], shards), _modules([self], compute_params)
-        return tiled_compute(lambda tile: fn(self, tile), x, tile_size=size, dim=-2, modules=modules)
+        """Returns `fn(self, x)`, computed on `shards` tiles of the last dimension but one."""
+        tile_size = _tile_size(x.shape[-2], shards)
+        modules = _modules([self], compute_params)
+        return tiled_compute(lambda tile: fn(self, tile), x, tile_size=tile_size, dim=-2, modules=modules)
 
 
 class AutogradComputeMLP:
     @staticmethod
     def apply(fn: Callable[..., Tensor], self: Any, x: Tensor) -> Tensor:
-        """`fn(self, x)`, recomputed in backward."""
+        """Returns `fn(self, x)`, and recomputes it in backward."""
         return TiledMLP.apply(fn, self, x, 1, None)
 
 
@@ -98,30 +119,38 @@ class TiledFusedLogitsLoss:
         compute_params: Params,
         output_reduction: str,
     ) -> Tensor:
-        """`fn(self, x, y[, mask])` over `shards` tiles of the flattened tokens. It returns a tile's "mean" or "sum"."""
+        """Returns the loss `fn(self, x, y[, mask])`, computed on `shards` tiles of the flattened tokens.
+
+        `output_reduction` says whether `fn` returns the "mean" or the "sum" over its labelled tokens.
+        """
         if output_reduction not in ("mean", "sum"):
             raise ValueError(f'output_reduction is {output_reduction!r}; use "mean" or "sum".')
         if x.dim() < 2 or y.shape[:2] != x.shape[:2] or (mask is not None and mask.shape != x.shape[:2]):
             raise ValueError("x, y and mask must all start with the same [batch, seq].")
-        tokens = [part.flatten(0, 1)[None] for part in (x, y, mask) if part is not None]
+        inputs = [part.flatten(0, 1)[None] for part in (x, y, mask) if part is not None]
+        # The result has the dtype that `fn` returns, even without any label, as ranks may gather their losses.
+        loss_dtype: torch.dtype | None = None
 
-        dtypes: list[torch.dtype] = []
-
-        def tile_total(*tile: Tensor) -> Tensor:
-            count = _counted(*tile[1:])
-            if not count:  # The mean of no labels would be NaN.
-                if not dtypes:  # Ranks that gather their losses need the same dtype.
+        def tile_sum(x_tile: Tensor, *labels_and_mask: Tensor) -> Tensor:
+            nonlocal loss_dtype
+            tile = [part[0] for part in (x_tile, *labels_and_mask)]
+            count = _count_labelled(*labels_and_mask)
+            if count == 0:  # The mean over no labels would be NaN.
+                if loss_dtype is None:
                     with torch.no_grad():
-                        dtypes.append(fn(self, *(part[0, :1] for part in tile)).dtype)
-                return tile[0][..., :0].sum()
-            loss = fn(self, *(part[0] for part in tile))
-            dtypes.append(loss.dtype)
-            return loss.to(accumulation_dtype(loss.dtype)) * (count if output_reduction == "mean" else 1)
+                        loss_dtype = fn(self, *(part[:1] for part in tile)).dtype
+                return x_tile[..., :0].sum()  # This zero is part of the graph.
+            loss = fn(self, *tile)
+            loss_dtype = loss.dtype
+            loss = loss.to(accumulation_dtype(loss.dtype))
+            return loss * count if output_reduction == "mean" else loss
 
-        size, modules = _tile_size(tokens[0].shape[1], shards), _modules([self], compute_params)
-        total = tiled_loss(tile_total, *tokens, tile_size=size, reduction="sum", modules=modules)
-        total = total / max(_counted(*tokens[1:]), 1) if output_reduction == "mean" else total
-        return total.to(dtypes[-1]) if dtypes else total
+        tile_size = _tile_size(inputs[0].shape[1], shards)
+        modules = _modules([self], compute_params)
+        total = tiled_loss(tile_sum, *inputs, tile_size=tile_size, reduction="sum", modules=modules)
+        if output_reduction == "mean":
+            total = total / max(_count_labelled(*inputs[1:]), 1)
+        return total if loss_dtype is None else total.to(loss_dtype)
 
 
 class TiledLoss:
@@ -129,7 +158,7 @@ class TiledLoss:
     def apply(
         loss_fn: Callable[..., Tensor], logits: Tensor, vocab_size: int, shift_labels: Tensor, shards: int
     ) -> Tensor:
-        """A transformers loss function over existing logits, as the mean over labelled tokens."""
+        """Applies a loss function of transformers to tiles of `logits`, and returns the mean over labelled tokens."""
 
         def tile_mean(_: None, logits: Tensor, labels: Tensor) -> Tensor:
             return loss_fn(logits=logits[None], labels=None, vocab_size=vocab_size, shift_labels=labels[None])
@@ -137,26 +166,34 @@ class TiledLoss:
         return TiledFusedLogitsLoss.apply(tile_mean, None, logits, shift_labels, None, shards, None, "mean")
 
 
-def _counted(labels: Tensor, mask: Tensor | None = None) -> int:
-    counted = (labels != IGNORE).reshape(*labels.shape[:2], -1).any(-1)
-    return int(torch.count_nonzero(counted if mask is None else counted & mask.bool()))
+def _count_labelled(labels: Tensor, mask: Tensor | None = None) -> int:
+    """Counts the tokens of `[batch, seq, ...]` labels that have a label and that the mask keeps."""
+    is_labelled = (labels != IGNORE).reshape(*labels.shape[:2], -1).any(-1)
+    if mask is not None:
+        is_labelled = is_labelled & mask.bool()
+    return int(torch.count_nonzero(is_labelled))
 
 
 def _tile_size(length: int, shards: int) -> int:
     if shards < 1:
         raise ValueError(f"shards is {shards}; use 1 or more.")
-    return max(-(-length // shards), 1)
+    return max(math.ceil(length / shards), 1)
 
 
 def _modules(owners: Iterable[Any], compute_params: Params) -> list[nn.Module]:
-    """The modules whose weights are used. Of a whole language model, only the parts that hold `compute_params`."""
-    named = {id(param) for param in compute_params or ()}
+    """Returns the modules among `owners`, whose weights a tiled function may use.
+
+    A whole language model is too large to gather, so of such a model only the holders of `compute_params` count.
+    """
+    used_ids = {id(param) for param in compute_params or ()}
     modules: list[nn.Module] = []
-    for owner in (owner for owner in owners if isinstance(owner, nn.Module)):
+    for owner in owners:
+        if not isinstance(owner, nn.Module):
+            continue
         if hasattr(owner, "get_output_embeddings"):
-            # A tied weight has two holders; the later one is the head.
+            # A tied weight has two holders. The dict keeps the later one, which is the head.
             holders = {id(param): part for part in owner.modules() for param in part.parameters(recurse=False)}
-            modules += [part for key, part in holders.items() if key in named]
+            modules += [holder for param_id, holder in holders.items() if param_id in used_ids]
         else:
             modules.append(owner)
     return modules

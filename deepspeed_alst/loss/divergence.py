@@ -1,4 +1,4 @@
-"""The divergence of a student's distribution from a teacher's, in the memory of their logits."""
+"""Computes the divergence between a student's and a teacher's distributions, in place in their logits."""
 
 import math
 from dataclasses import dataclass
@@ -12,20 +12,25 @@ from deepspeed_alst.loss.logprobs import LOG_ZERO, log_softmax_, row_groups, tem
 
 @dataclass(frozen=True)
 class Divergence:
-    """`[tokens, 2]`: the generalized Jensen-Shannon divergence (Agarwal et al., 2024), and the student's entropy.
+    """Maps a tile's logits to `[tokens, 2]`: the divergence from the teacher, and the student's entropy.
 
-    With `m = (1 - beta) * student + beta * teacher` it is `beta * KL(teacher, m) + (1 - beta) * KL(student, m)`. At a
-    `beta` of 0 it is `KL(teacher, student)`, and at 1 `KL(student, teacher)`. The entropy has no gradient.
+    The divergence is the generalized Jensen-Shannon divergence (Agarwal et al., 2024). With the mixture
+    `m = (1 - beta) * student + beta * teacher`, it is `beta * KL(teacher, m) + (1 - beta) * KL(student, m)`. At a
+    `beta` of 0 it is `KL(teacher, student)`, and at 1 it is `KL(student, teacher)`. The entropy has no gradient.
     """
 
     beta: float
     temperature: float = 1.0
 
     def __call__(self, logits: Tensor, targets: Tensor, teacher_logits: Tensor) -> Tensor:
-        return _Divergence.apply(*(tempered(each, self.temperature) for each in (logits, teacher_logits)), self.beta)
+        student = tempered(logits, self.temperature)
+        teacher = tempered(teacher_logits, self.temperature)
+        return _Divergence.apply(student, teacher, self.beta)
 
 
 class _Divergence(torch.autograd.Function):
+    """Forward overwrites the student's logits with their gradient. Backward scales that in place, so it runs once."""
+
     @staticmethod
     def forward(ctx: Any, logits: Tensor, teacher_logits: Tensor, beta: float) -> Tensor:
         student = log_softmax_(logits)
@@ -42,19 +47,26 @@ class _Divergence(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.saved_tensors[0].mul_(grad[:, :1]), None, None
+        (gradient,) = ctx.saved_tensors
+        return gradient.mul_(grad[:, :1]), None, None
 
 
 def _value_and_gradient(p: Tensor, log_p: Tensor, log_q: Tensor, beta: float) -> tuple[Tensor, Tensor]:
-    """The gradient is by the student's logits."""
+    """Returns each token's divergence, and its gradient with respect to the student's logits.
+
+    `p` is the student's distribution and `q` the teacher's, both `[tokens, vocabulary]`. `p` may be overwritten.
+    """
     if beta == 0:
         q = log_q.exp()
         return (log_q - log_p).mul_(q).sum(1), p.sub_(q)
-    log_m = log_q if beta == 1 else torch.logaddexp(log_p + math.log1p(-beta), log_q + math.log(beta))
-    terms = (log_p - log_m).mul_(p)
-    from_student = terms.sum(1)
-    gradient = terms.addcmul_(p, from_student[:, None], value=-1)
     if beta == 1:
-        return from_student, gradient
-    from_teacher = (log_q - log_m).mul_(log_q.exp()).sum(1)
-    return beta * from_teacher + (1 - beta) * from_student, gradient.mul_(1 - beta)
+        log_m = log_q
+    else:
+        log_m = torch.logaddexp(log_p + math.log1p(-beta), log_q + math.log(beta))
+    terms = (log_p - log_m).mul_(p)
+    student_kl = terms.sum(1)
+    gradient = terms.addcmul_(p, student_kl[:, None], value=-1)
+    if beta == 1:
+        return student_kl, gradient
+    teacher_kl = (log_q - log_m).mul_(log_q.exp()).sum(1)
+    return beta * teacher_kl + (1 - beta) * student_kl, gradient.mul_(1 - beta)

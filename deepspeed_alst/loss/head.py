@@ -1,4 +1,4 @@
-"""The output head, fused with what is computed from its logits. One per-token primitive lies under every loss."""
+"""Runs the output head in tiles, fused with a per-token function of its logits, so that no whole logits exist."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -13,13 +13,18 @@ from deepspeed_alst.tiling.tiles import cut, tile_tokens
 from deepspeed_alst.upstream.torch import frozen_copy
 from deepspeed_alst.zero.hooks import call_gathered
 
-# From a tile's `[tokens, vocabulary]` logits, its `[tokens]` targets and any teacher's logits, to `[tokens, columns]`.
+# A `PerToken` maps a tile's `[tokens, vocabulary]` logits, its `[tokens]` targets and any teacher's logits to
+# `[tokens, columns]`.
 PerToken = Callable[..., Tensor]
 
 
 @dataclass(frozen=True)
 class Head:
-    """Logits are `finish(module(hidden))`. Only labelled tokens are computed, `tile` at a time (see `tile_tokens`)."""
+    """A `Head` turns hidden states into logits, for labelled tokens only and one tile at a time.
+
+    `module` is the model's output layer, and `finish` applies the model's scales and soft caps to its result. `tile`,
+    `on_cpu` and `shrink` set the size of a tile, as `tile_tokens` describes.
+    """
 
     module: nn.Module
     finish: Callable[[Tensor], Tensor]
@@ -28,52 +33,62 @@ class Head:
     shrink: int = 1
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """`[tokens, width]` to `[tokens, vocabulary]`."""
+        """Maps `[tokens, width]` hidden states to `[tokens, vocabulary]` logits."""
         return self.finish(self.module(hidden))
 
     def loss(self, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-        """Equals `(F.cross_entropy(logits, targets, reduction="none") * weights).sum()`. `targets` is on the CPU."""
+        """Returns `(F.cross_entropy(logits, targets, reduction="none") * weights).sum()`. `targets` is on the CPU."""
 
         def tile_loss(hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
             return -(Logprobs()(self.logits(hidden), targets)[:, 0] * weights).sum()
 
-        return self._run(TiledSum, tile_loss, "sum", hidden, targets, weights.to(hidden.device))
+        return self._run_in_tiles(TiledSum, tile_loss, "sum", hidden, targets, weights.to(hidden.device))
 
     def per_token(self, function: PerToken, hidden: Tensor, targets: Tensor, teacher: "Teacher | None") -> Tensor:
-        """Equals `function(logits, targets)`, or with the teacher's logits too. Tokens without a target get zeros."""
-        heads, states = ([teacher.head], [teacher.hidden]) if teacher else ([], [])
+        """Returns `function(logits, targets)`, or `function(logits, targets, teacher_logits)` with a teacher.
 
-        def tile(hidden: Tensor, targets: Tensor, *its_states: Tensor) -> Tensor:
-            return function(self.logits(hidden), targets, *map(Head.logits, heads, its_states))
+        Tokens without a target get zeros.
+        """
 
-        return self._run(TiledCall, tile, "cat", hidden, targets, *states)
+        def alone(hidden: Tensor, targets: Tensor) -> Tensor:
+            return function(self.logits(hidden), targets)
+
+        if teacher is None:
+            return self._run_in_tiles(TiledCall, alone, "cat", hidden, targets)
+        teacher_head = teacher.head
+
+        def with_teacher(hidden: Tensor, targets: Tensor, teacher_hidden: Tensor) -> Tensor:
+            return function(self.logits(hidden), targets, teacher_head.logits(teacher_hidden))
+
+        return self._run_in_tiles(TiledCall, with_teacher, "cat", hidden, targets, teacher.hidden)
 
     def as_teacher(self, hidden: Tensor) -> "Teacher":
-        """Under ZeRO-3 this gathers the head's weights, and the result holds them."""
+        """Returns a frozen copy of this head with `hidden`. Under ZeRO-3, the copy holds the gathered weights."""
         copies: list[nn.Module] = []
         call_gathered([self.module], lambda _: copies.append(frozen_copy(self.module)), hidden)
         return Teacher(replace(self, module=copies[0]), hidden)
 
-    def _run(
+    def _run_in_tiles(
         self,
-        kind: type[TiledCall],
+        call_type: type[TiledCall],
         function: Callable[..., Tensor],
         reduction: str,
         hidden: Tensor,
         targets: Tensor,
-        *more: Tensor,
+        *other_inputs: Tensor,
     ) -> Tensor:
-        rows = (targets != IGNORE).nonzero().flatten().to(hidden.device)
-        fp32_bytes = widest(self.module) * 4
-        size = tile_tokens(self.tile, len(rows), fp32_bytes, self.on_cpu, self.shrink)
-        tiles = [rows[part] for part in cut(len(rows), size)]
-        tiled = kind(function, [self.module], tiles, len(hidden), along(0), reduction)
-        return call_gathered([self.module], tiled, hidden, targets.to(hidden.device), *more)
+        """Calls `function(hidden, targets, *other_inputs)` on each tile of labelled tokens, and joins the results."""
+        labelled = (targets != IGNORE).nonzero().flatten().to(hidden.device)
+        fp32_bytes_per_token = widest(self.module) * 4
+        tile_size = tile_tokens(self.tile, len(labelled), fp32_bytes_per_token, self.on_cpu, self.shrink)
+        tiles = [labelled[part] for part in cut(len(labelled), tile_size)]
+        tiled = call_type(function, [self.module], tiles, len(hidden), along(0), reduction)
+        return call_gathered([self.module], tiled, hidden, targets.to(hidden.device), *other_inputs)
 
 
 @dataclass(frozen=True)
 class Teacher:
-    """Another model's head, and its last hidden states on the same tokens, `[tokens, width]`."""
+    """A `Teacher` holds another model's head, and that model's last hidden states, `[tokens, width]`."""
 
     head: Head
     hidden: Tensor

@@ -1,5 +1,6 @@
-"""What is computed from a tile's logits, in the logits' own memory."""
+"""Computes log-probabilities and statistics from a tile's logits, in place where that is safe."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,13 +11,18 @@ from deepspeed_alst.devices import accumulation_dtype
 from deepspeed_alst.tiling.tiles import cut
 from deepspeed_alst.upstream.torch import backward_reads
 
-STATISTICS = ("entropy", "is_top1", "mean_logits", "log_sum_sq_probs")  # Only the first has a gradient.
-LOG_ZERO = -1e4  # A probability of zero then adds 0 to a sum of `p * log(p)`, not NaN.
+STATISTICS = ("entropy", "is_top1", "mean_logits", "log_sum_sq_probs")  # Only the entropy has a gradient.
+LOG_ZERO = -1e4  # This stands in for log(0), so that a probability of zero adds 0 to a sum of `p * log(p)`, not NaN.
+_CPU_GROUP_ENTRIES = 1 << 18
+_GPU_GROUPS = 4
 
 
 @dataclass(frozen=True)
 class Logprobs:
-    """`[tokens, 1 + len(statistics)]`: the target's log-probability, then those of `STATISTICS` that are named."""
+    """Maps a tile's `[tokens, vocabulary]` logits and `[tokens]` targets to `[tokens, 1 + len(statistics)]`.
+
+    The first column is the target's log-probability. The others are the named `statistics`, out of `STATISTICS`.
+    """
 
     temperature: float = 1.0
     statistics: tuple[str, ...] = ()
@@ -26,23 +32,34 @@ class Logprobs:
 
 
 def tempered(logits: Tensor, temperature: float) -> Tensor:
-    return logits if temperature == 1 else logits.to(accumulation_dtype(logits.dtype)) / temperature
+    """Returns `logits / temperature`, divided in fp32 or wider."""
+    if temperature == 1:
+        return logits
+    return logits.to(accumulation_dtype(logits.dtype)) / temperature
 
 
 def log_softmax_(logits: Tensor) -> Tensor:
-    """In fp32 or wider, and over the logits where nothing else needs them."""
+    """Returns the log-softmax in fp32 or wider. It overwrites logits of that dtype, unless backward needs them."""
     if logits.dtype == accumulation_dtype(logits.dtype) and not backward_reads(logits):
         return torch.log_softmax(logits, -1, out=logits.detach())
     return logits.log_softmax(-1, dtype=accumulation_dtype(logits.dtype))
 
 
 def row_groups(logits: Tensor) -> list[slice]:
-    """For work that makes temporary tensors: they then stay in a CPU's cache, and small beside the tile on a GPU."""
-    return cut(len(logits), max((1 << 18) // logits.shape[1] if logits.is_cpu else -(-len(logits) // 4), 1))
+    """Cuts a tile's rows into groups, for work that makes temporary tensors.
+
+    A group's temporary tensors fit a CPU's cache. On a GPU they are small beside the tile.
+    """
+    tokens, vocabulary = logits.shape
+    if logits.is_cpu:
+        group_size = _CPU_GROUP_ENTRIES // vocabulary
+    else:
+        group_size = math.ceil(tokens / _GPU_GROUPS)
+    return cut(tokens, max(group_size, 1))
 
 
 class _TargetLogprob(torch.autograd.Function):
-    """Logits become log-probabilities and then their gradient in place, so backward can run only once."""
+    """Overwrites the logits with log-probabilities, and those with the gradient. So backward can run only once."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor, statistics: tuple[str, ...]) -> Tensor:
@@ -54,23 +71,34 @@ class _TargetLogprob(torch.autograd.Function):
         columns["target"][:] = logprobs.gather(1, targets[:, None])[:, 0]
         if "is_top1" in columns:
             columns["is_top1"][:] = logprobs.argmax(1) == targets
-        for rows in row_groups(logprobs) if {"entropy", "log_sum_sq_probs"} & {*statistics} else ():
-            probs = logprobs[rows].clamp_(min=LOG_ZERO).exp()
-            if "log_sum_sq_probs" in columns:
-                columns["log_sum_sq_probs"][rows] = probs.square().sum(1).log()
-            if "entropy" in columns:
-                columns["entropy"][rows] = -probs.mul_(logprobs[rows]).sum(1)
+        if "entropy" in columns or "log_sum_sq_probs" in columns:
+            _write_sums_over_vocabulary(logprobs, columns)
         ctx.save_for_backward(logprobs, targets, result)
-        ctx.entropy = 1 + statistics.index("entropy") if "entropy" in statistics else None
+        ctx.entropy_column = 1 + statistics.index("entropy") if "entropy" in statistics else None
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        """Uses `d log p[target] = one_hot(target) - p` and `d entropy = -p * (log p + entropy)`."""
         logprobs, targets, result = ctx.saved_tensors
-        for rows in [slice(None)] if ctx.entropy is None else row_groups(logprobs):
-            factor = -grad[rows, :1]
-            if ctx.entropy is not None:
-                entropy, its_grad = result[rows, ctx.entropy, None], grad[rows, ctx.entropy, None]
-                factor = (logprobs[rows] + entropy).mul_(-its_grad).add_(factor)
-            logprobs[rows].exp_().mul_(factor)
-        return logprobs.scatter_add_(1, targets[:, None], grad[:, :1]), None, None
+        target_grad = grad[:, :1]
+        if ctx.entropy_column is None:
+            logprobs.exp_().mul_(-target_grad)
+        else:
+            entropy = result[:, ctx.entropy_column, None]
+            entropy_grad = grad[:, ctx.entropy_column, None]
+            for rows in row_groups(logprobs):
+                factor = (logprobs[rows] + entropy[rows]).mul_(-entropy_grad[rows]).add_(-target_grad[rows])
+                logprobs[rows].exp_().mul_(factor)
+                del factor  # Only one group's factor should exist at a time.
+        return logprobs.scatter_add_(1, targets[:, None], target_grad), None, None
+
+
+def _write_sums_over_vocabulary(logprobs: Tensor, columns: dict[str, Tensor]) -> None:
+    """Fills the columns "entropy" and "log_sum_sq_probs", where `columns` has them."""
+    for rows in row_groups(logprobs):
+        probs = logprobs[rows].clamp_(min=LOG_ZERO).exp()
+        if "log_sum_sq_probs" in columns:
+            columns["log_sum_sq_probs"][rows] = probs.square().sum(1).log()
+        if "entropy" in columns:
+            columns["entropy"][rows] = -probs.mul_(logprobs[rows]).sum(1)

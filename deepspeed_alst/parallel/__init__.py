@@ -1,1 +1,4 @@
-"""Process groups, the mpu, collectives and index arithmetic. It may import `config` and `upstream`."""
+"""Launchers, process groups, the mpu, collectives and index arithmetic.
+
+This package may import `config` and `upstream`.
+"""

@@ -1,7 +1,7 @@
 """Differentiable collectives, and errors that every rank raises together.
 
-A value that all ranks of a group hold gets its whole gradient on each of them. Each passes back the part for what it
-put in, and DeepSpeed adds the parts.
+When all ranks of a group hold the same result, each of them gets that result's whole gradient. Each rank backpropagates
+only into what it contributed, and DeepSpeed adds up the ranks' weight gradients.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,10 +15,12 @@ from torch import Tensor
 from deepspeed_alst.parallel.groups import Group, local_device
 
 
-class _Sum(torch.autograd.Function):
+class _AllReduce(torch.autograd.Function):
+    """Sums a tensor over a group in place. Backward passes the gradient on, or with `sum_gradient` sums it too."""
+
     @staticmethod
     def forward(ctx: Any, part: Tensor, group: Group, sum_gradient: bool) -> Tensor:
-        ctx.group = group if sum_gradient else Group()
+        ctx.gradient_group = group if sum_gradient else Group()
         ctx.mark_dirty(part)
         if group.size > 1:
             dist.all_reduce(part, group=group.handle)
@@ -26,40 +28,48 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return (sum_across(grad, ctx.group) if ctx.group.size > 1 else grad), None, None
+        if ctx.gradient_group.size > 1:
+            grad = sum_across(grad, ctx.gradient_group)
+        return grad, None, None
 
 
 def sum_across(part: Tensor, group: Group, sum_gradient: bool = False) -> Tensor:
-    """The sum of `part` over the group. Set `sum_gradient` if each rank goes on to use it for its own shard only."""
-    return _Sum.apply(part.clone(memory_format=torch.contiguous_format), group, sum_gradient)
+    """Returns the sum of `part` over the group.
+
+    Set `sum_gradient` if each rank goes on to use the sum for its own shard only, and so gets a part of its gradient.
+    """
+    return _AllReduce.apply(part.clone(memory_format=torch.contiguous_format), group, sum_gradient)
 
 
 def assemble(rows: Tensor, index: Tensor, length: int, group: Group, sum_gradient: bool = False) -> Tensor:
-    """`[length, ...]` with every rank's `rows` at its `index`, and zero in rows that nobody owns."""
+    """Returns `[length, ...]` with every rank's `rows` at that rank's `index`. Rows that no rank owns are zero.
+
+    `sum_gradient` means what it means in `sum_across`.
+    """
     whole = rows.new_zeros(length, *rows.shape[1:]).index_put_((index.to(rows.device, non_blocking=True),), rows)
-    return _Sum.apply(whole, group, sum_gradient)
+    return _AllReduce.apply(whole, group, sum_gradient)
 
 
 def gather_ints(values: Sequence[int], group: Group) -> list[list[int]]:
-    """Every rank's `values`, in rank order."""
+    """Returns every rank's `values`, in rank order."""
     if group.size == 1:
         return [list(values)]
-    mine = torch.tensor(values, dtype=torch.int64, device=local_device())
-    everyone = mine.new_empty(group.size, len(values))
-    dist.all_gather(list(everyone), mine, group=group.handle)
-    return everyone.tolist()
+    local = torch.tensor(values, dtype=torch.int64, device=local_device())
+    gathered = local.new_empty(group.size, len(values))
+    dist.all_gather(list(gathered), local, group=group.handle)
+    return gathered.tolist()
 
 
 def gather_objects(value: Any, group: Group) -> list[Any]:
-    """Every rank's picklable `value`, in rank order."""
-    everyone = [value] * group.size
+    """Returns every rank's picklable `value`, in rank order."""
+    gathered = [value] * group.size
     if group.size > 1:
-        dist.all_gather_object(everyone, value, group=group.handle)
-    return everyone
+        dist.all_gather_object(gathered, value, group=group.handle)
+    return gathered
 
 
 def share_first(value: Any, group: Group) -> Any:
-    """The first rank's picklable `value`."""
+    """Returns the picklable `value` of the group's first rank, on every rank."""
     box = [value]
     if group.size > 1:
         dist.broadcast_object_list(box, group.ranks[0], group=group.handle)
@@ -67,22 +77,32 @@ def share_first(value: Any, group: Group) -> Any:
 
 
 def gather_or_raise(group: Group, error: Exception | None, values: Sequence[int] = ()) -> list[list[int]]:
-    """Raise on every rank if any has an `error`; otherwise return every rank's `values`."""
+    """Raises on every rank if any rank has an `error`, and otherwise returns every rank's `values`.
+
+    A rank that failed raises its own error. The other ranks raise a copy of the first failed rank's error.
+    """
     reports = gather_ints([error is not None, *values], group)
-    failed = [rank for rank, report in enumerate(reports) if report[0]]
-    if not failed:
+    failed_ranks = [rank for rank, report in enumerate(reports) if report[0]]
+    if not failed_ranks:
         return [report[1:] for report in reports]
-    kind = next((kind for kind in (ValueError, OSError, FloatingPointError) if isinstance(error, kind)), RuntimeError)
-    text = f"{type(error).__name__}: {error}" if kind is RuntimeError else str(error)
-    kind, text = gather_objects((kind, text), group)[failed[0]]
+    first_failed = failed_ranks[0]
+    error_type, message = gather_objects(_type_and_message(error), group)[first_failed]
     if error is not None:
         raise error
-    raise kind(f"On rank {group.ranks[failed[0]]}: {text}")
+    raise error_type(f"On rank {group.ranks[first_failed]}: {message}")
+
+
+def _type_and_message(error: Exception | None) -> tuple[type[Exception], str]:
+    """Describes an error by a built-in type that any rank can unpickle and raise."""
+    for error_type in (ValueError, OSError, FloatingPointError):
+        if isinstance(error, error_type):
+            return error_type, str(error)
+    return RuntimeError, f"{type(error).__name__}: {error}"
 
 
 @contextmanager
 def raise_on_all_ranks(group: Group) -> Iterator[None]:
-    """Run a block that holds no collective, and raise on every rank if it fails on any."""
+    """Runs a block of code, and raises on every rank if it fails on any. The block must start no collective."""
     error = None
     try:
         yield

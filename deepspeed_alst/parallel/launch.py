@@ -1,4 +1,4 @@
-"""Joining the job's process group on this rank's own device, under any of DeepSpeed's launchers."""
+"""Joins the job's process group on this rank's own device, under any of DeepSpeed's launchers."""
 
 import os
 import socket
@@ -13,7 +13,7 @@ from deepspeed.constants import TORCH_DISTRIBUTED_DEFAULT_PORT
 from deepspeed_alst.parallel.collectives import gather_objects
 from deepspeed_alst.parallel.groups import Group
 
-_MPI_RANKS = ("OMPI_COMM_WORLD_RANK", "MV2_COMM_WORLD_RANK", "PMI_RANK")
+_MPI_RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "MV2_COMM_WORLD_RANK", "PMI_RANK")
 
 
 def start_distributed(**options: Any) -> None:
@@ -34,27 +34,38 @@ def ranks_on_this_node(world: Group) -> int:
 
 def _discover_rank(port: int) -> None:
     """Sets the variables that DeepSpeed's default launcher would have set."""
-    # mpirun starts its daemons through srun, and srun can set PMI's variables. So a task is Slurm's own only if MPI
-    # counts no other number of them.
-    tasks = os.environ.get("SLURM_STEP_NUM_TASKS")
-    is_slurm_task = tasks and "OMPI_COMM_WORLD_RANK" not in os.environ and os.environ.get("PMI_SIZE", tasks) == tasks
-    if is_slurm_task:
-        _ask_slurm(port)
-    elif any(name in os.environ for name in _MPI_RANKS):
-        _ask_mpi(port)
+    if _is_slurm_task():
+        _discover_from_slurm(port)
+    elif any(name in os.environ for name in _MPI_RANK_VARIABLES):
+        _discover_from_mpi(port)
     else:
         raise RuntimeError("No process group is running. Start the program with `deepspeed your_script.py`.")
 
 
-def _ask_mpi(port: int) -> None:
+def _is_slurm_task() -> bool:
+    """Tells whether srun itself started this process as a rank.
+
+    mpirun starts its daemons through srun, so its ranks inherit Slurm's variables. And srun can set PMI's variables. So
+    a process is Slurm's own task only if MPI does not count a different number of ranks.
+    """
+    task_count = os.environ.get("SLURM_STEP_NUM_TASKS")
+    if not task_count or "OMPI_COMM_WORLD_RANK" in os.environ:
+        return False
+    return os.environ.get("PMI_SIZE", task_count) == task_count
+
+
+def _discover_from_mpi(port: int) -> None:
     try:
         deepspeed.comm.mpi_discovery(port, verbose=False)
     except ImportError as error:
         raise ValueError(f"Under an MPI launcher, DeepSpeed needs mpi4py ({error}). Install it with pip.") from None
 
 
-def _ask_slurm(port: int) -> None:
-    """DeepSpeed would ask MPI, which takes each task for a job of its own unless srun was told to set MPI up."""
+def _discover_from_slurm(port: int) -> None:
+    """Sets the launcher's variables from Slurm's.
+
+    DeepSpeed would ask MPI, which takes each task for a job of its own unless srun was told to set MPI up.
+    """
     has_own_card = get_accelerator().device_count() == 1  # as with --gpus-per-task=1
     os.environ["RANK"] = os.environ["SLURM_PROCID"]
     os.environ["WORLD_SIZE"] = os.environ["SLURM_STEP_NUM_TASKS"]

@@ -1,1 +1,1 @@
-"""Running a module many times while ZeRO sees one call. It may import `upstream`."""
+"""Runs a module many times while ZeRO sees one call. This package may import `upstream`."""

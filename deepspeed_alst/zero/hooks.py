@@ -1,7 +1,7 @@
-"""Running a module many times under ZeRO while ZeRO sees one call.
+"""Runs a module many times under ZeRO while ZeRO sees one call.
 
-ZeRO-3 gathers weights in module hooks. If those ran for each tile, replicas with different lengths would disagree on
-the number of collectives and hang.
+ZeRO-3 gathers weights in module hooks. If those hooks ran for each tile, replicas with different lengths would disagree
+on the number of collectives and hang.
 """
 
 import math
@@ -24,42 +24,49 @@ from deepspeed_alst.upstream.torch import copy_hooks, take_backward_hooks, with_
 
 
 def parameters_of(modules: Iterable[nn.Module]) -> list[nn.Parameter]:
+    """Returns the modules' parameters. A parameter that several modules share is listed once."""
     return list({id(param): param for module in modules for param in module.parameters()}.values())
 
 
+def _submodules(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
+    """Yields the modules and all their descendants."""
+    for module in modules:
+        yield from module.modules()
+
+
 def _gather_with(carrier: nn.Module, modules: Sequence[nn.Module]) -> None:
-    """Have ZeRO-3 hold all weights of `modules` during `carrier`'s forward and backward."""
+    """Makes ZeRO-3 hold all weights of `modules` during `carrier`'s forward and backward."""
     if not has_zero_hooks(carrier):
         return
-    own = {id(param) for param in carrier.parameters(recurse=False)}
+    carrier_ids = {id(param) for param in carrier.parameters(recurse=False)}
     for param in parameters_of(modules):
-        if id(param) not in own:
+        if id(param) not in carrier_ids:
             register_external_parameter(carrier, param)
-    for module in modules:
-        for part in module.modules():
-            for reduce in take_backward_hooks(part, is_zero_hook):
-                _ReduceOnArrival(part, reduce).register()
+    for submodule in _submodules(modules):
+        for reduce in take_backward_hooks(submodule, is_zero_hook):
+            _ReduceOnArrival(submodule, reduce).register()
 
 
 def patch_forward(module: nn.Module, forward: Callable[..., Any]) -> AbstractContextManager[None]:
-    """Replace the module's forward inside the block, with one that gets all its children's weights gathered."""
+    """Replaces the module's forward inside the block. ZeRO-3 gathers all its descendants' weights for that forward."""
     _gather_with(module, [module])
     return patch_attribute(module, "forward", forward)
 
 
 def call_gathered(modules: Sequence[nn.Module], function: Callable[..., Any], *args: Any) -> Any:
-    """`function(*args)` with the weights of `modules` gathered once, now and in backward.
+    """Returns `function(*args)`. ZeRO-3 gathers the weights of `modules` once for the call, and once for its backward.
 
-    The function runs in place of a module's `forward`, since that is where ZeRO-3 provides weights.
+    ZeRO-3 provides weights only around a module's `forward`. So the function runs in place of the `forward` of one
+    module, the carrier.
     """
-    carrier = next((part for module in modules for part in module.modules() if has_zero_hooks(part)), None)
+    carrier = next(filter(has_zero_hooks, _submodules(modules)), None)
     if carrier is None:
         return function(*args)
     _gather_with(carrier, modules)
     with ExitStack() as stack:
 
         def forward(*args: Any) -> Any:
-            stack.close()  # The function may call the real forward.
+            stack.close()  # This restores the carrier's own forward, which the function may call.
             with without_zero_hooks(modules):
                 return function(*args)
 
@@ -68,34 +75,36 @@ def call_gathered(modules: Sequence[nn.Module], function: Callable[..., Any], *a
 
 
 def prefetch_at_least(engine: Any, count: int) -> None:
-    """Have ZeRO-3 fetch `count` weights ahead, unless the config turns prefetching off.
+    """Makes ZeRO-3 prefetch at least `count` weights, unless the config turns prefetching off.
 
-    It fetches one bucket ahead at each call of a module. A layer is one call here, so a smaller bucket than a layer
-    would leave the rest to be gathered while the GPU waits. `stage3_max_live_parameters` still bounds what is held.
+    ZeRO-3 prefetches one bucket at each call of a module. A whole layer is one call here, so with a smaller bucket the
+    GPU would wait while the rest of the layer is gathered. `stage3_max_live_parameters` still bounds what is held.
     """
-    if engine.zero_optimization_partition_weights():
-        if not has_zero_hooks(engine.module):
-            raise UpstreamError("ZeRO-3's hooks cannot be told from others, so they would run once for each tile.")
-        raise_prefetch_bucket(engine, count)
+    if not engine.zero_optimization_partition_weights():
+        return
+    if not has_zero_hooks(engine.module):
+        raise UpstreamError("ZeRO-3's hooks cannot be told from others, so they would run once for each tile.")
+    raise_prefetch_bucket(engine, count)
 
 
 def weight_count(module: nn.Module) -> int:
-    """The number of a module's weights, partitioned or not."""
+    """Returns the number of entries in a module's parameters, also while ZeRO-3 has partitioned them."""
     return sum(math.prod(whole_shape(param)) for param in module.parameters())
 
 
 @contextmanager
 def without_zero_hooks(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """Suspend ZeRO-3's hooks on `modules` and their children. Other hooks stay."""
+    """Suspends ZeRO-3's hooks on `modules` and their descendants. Other hooks stay."""
     with ExitStack() as stack:
-        for part in (part for module in modules for part in module.modules() if has_zero_hooks(part)):
-            stack.enter_context(with_hooks(part, copy_hooks(part, without=is_zero_hook)))
+        for submodule in _submodules(modules):
+            if has_zero_hooks(submodule):
+                stack.enter_context(with_hooks(submodule, copy_hooks(submodule, without=is_zero_hook)))
         yield
 
 
 @contextmanager
 def gradients_held(params: Iterable[Tensor]) -> Iterator[None]:
-    """Tell ZeRO not to reduce these gradients yet, should a tile run a backward pass of its own."""
+    """Keeps ZeRO from reducing these gradients inside the block, in case a tile runs a backward pass of its own."""
     with ExitStack() as stack:
         for param in params:
             stack.enter_context(gradient_held(param))
@@ -103,13 +112,15 @@ def gradients_held(params: Iterable[Tensor]) -> Iterator[None]:
 
 
 class _ReduceOnArrival:
-    """ZeRO-3 reduces a "leaf" (by default, MoE blocks) in a module hook, which would fire for each tile's zeros.
+    """Calls a leaf module's ZeRO-3 hook once the gradients of all the leaf's weights have arrived.
 
-    This calls that hook when the gradients of all the leaf's weights have arrived.
+    ZeRO-3 reduces the gradients of a "leaf" (by default, an MoE block) in a backward hook of the module. That hook
+    would fire for each tile, when the tiles' sums have not reached the weights yet, and so would reduce zeros.
     """
 
     def __init__(self, leaf: nn.Module, reduce: Callable[..., None]) -> None:
-        self._leaf, self._reduce = leaf, reduce
+        self._leaf = leaf
+        self._reduce = reduce
         self._params = [param for param in leaf.parameters() if param.requires_grad]
         self._arrived: set[int] = set()
 

@@ -1,4 +1,4 @@
-"""The compat names: against DeepSpeed's module where that is right, and against the oracle where it is not."""
+"""`compat` matches DeepSpeed's module (the peer) where that is right, and the oracle where it is not."""
 
 import contextlib
 import inspect
@@ -35,7 +35,8 @@ from tests.tiling.test_functions import mlp, same
 
 
 def parameters(function):
-    return [(p.name, p.default) for p in inspect.signature(function).parameters.values() if p.name != "ctx"]
+    declared = inspect.signature(function).parameters
+    return [(name, parameter.default) for name, parameter in declared.items() if name != "ctx"]
 
 
 def test_signatures_are_deepspeeds():
@@ -51,14 +52,15 @@ def scored(self, x, y):
     return F.cross_entropy(self(x).flatten(0, -2), y.flatten())
 
 
+# Each entry calls a tiled function of `api`, which is `compat` or the peer.
 CALLS = {
-    "TiledMLP": lambda m, net, x, y: m.TiledMLP.apply(type(net).forward, net, x, 4, list(net.parameters())),
-    "AutogradComputeMLP": lambda m, net, x, y: m.AutogradComputeMLP.apply(type(net).forward, net, x),
-    "joined": lambda m, net, x, y: m.sequence_tiled_compute(net, 8, 4, {"input": x}, {}, "input", [], 1, None),
-    "scalar": lambda m, net, x, y: m.sequence_tiled_compute(
+    "TiledMLP": lambda api, net, x, y: api.TiledMLP.apply(type(net).forward, net, x, 4, list(net.parameters())),
+    "AutogradComputeMLP": lambda api, net, x, y: api.AutogradComputeMLP.apply(type(net).forward, net, x),
+    "joined": lambda api, net, x, y: api.sequence_tiled_compute(net, 8, 4, {"input": x}, {}, "input", [], 1, None),
+    "scalar": lambda api, net, x, y: api.sequence_tiled_compute(
         scored, 8, 4, {"y": y, "x": x}, {"self": net}, "x", [], 0, "mean"
     ),
-    "SequenceTiledCompute": lambda m, net, x, y: m.SequenceTiledCompute.apply(
+    "SequenceTiledCompute": lambda api, net, x, y: api.SequenceTiledCompute.apply(
         scored, 8, 2, ["x", "y"], ["self"], "x", [], 0, "sum", x, y, net
     ),
 }
@@ -66,13 +68,29 @@ CALLS = {
 
 @pytest.mark.parametrize("name", CALLS)
 def test_tiled_functions_equal_deepspeeds(name):
-    net, x, y = mlp(), torch.randn(2, 8, 6, requires_grad=True), torch.randint(6, (2, 8))
+    net = mlp()
+    x = torch.randn(2, 8, 6, requires_grad=True)
+    y = torch.randint(6, (2, 8))
     same(lambda: CALLS[name](compat, net, x, y), lambda: CALLS[name](peer, net, x, y), [x, *net.parameters()])
+
+
+def test_unreduced_scalars_are_those_of_each_tile():
+    """The peer's backward fails on this call."""
+    net = mlp()
+    x = torch.randn(2, 8, 6, requires_grad=True)
+    y = torch.randint(6, (2, 8))
+    same(
+        lambda: compat.sequence_tiled_compute(scored, 8, 4, {"y": y, "x": x}, {"self": net}, "x", [], 0, None),
+        lambda: torch.stack([scored(net, *tile) for tile in zip(x.chunk(4, 1), y.chunk(4, 1), strict=True)]),
+        [x, *net.parameters()],
+    )
 
 
 @pytest.mark.parametrize("shards", [1, 4, 99])
 def test_tiled_losses_equal_the_plain_loss(shards):
-    net, x, y = mlp(), torch.randn(1, 16, 6, requires_grad=True), torch.randint(6, (1, 16))
+    net = mlp()
+    x = torch.randn(1, 16, 6, requires_grad=True)
+    y = torch.randint(6, (1, 16))
     y[0, [0, 1, 2, 3, 4, 5, 7, 12]] = -100
     leaves = [x, *net.parameters()]
     same(
@@ -85,6 +103,7 @@ def test_tiled_losses_equal_the_plain_loss(shards):
 
 @contextlib.contextmanager
 def registered(module, model, name="sdpa", **options):
+    """Registers the sharded attention of `module` on two ranks for the block, and yields the mpu."""
     with (
         mock.patch.dict(ALL_ATTENTION_FUNCTIONS._local_mapping),
         mock.patch.dict(AttentionMaskInterface._global_mapping),
@@ -105,15 +124,19 @@ def with_sdpa(config):
     return model
 
 
+def sgd_engine(model, stage, mpu):
+    optimizer = torch.optim.SGD(model.parameters(), LR)
+    return deepspeed.initialize(model=model, config=ds_config(2, stage), mpu=mpu, optimizer=optimizer)[0]
+
+
 def _same_as_deepspeed():
     results = []
     for module in (compat, peer):
         model = with_sdpa(tiny())
         with registered(module, model) as mpu:
             shards = list(adapter(module, [batch(seed=dist.get_rank(), documents=[16])], mpu))
-            logits = model(
-                input_ids=shards[1]["input_ids"], position_ids=shards[1]["position_ids"], use_cache=False
-            ).logits
+            shard = shards[1]
+            logits = model(input_ids=shard["input_ids"], position_ids=shard["position_ids"], use_cache=False).logits
             results.append((shards, logits, gradients(model, logits.sin().sum())))
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-3)
 
@@ -122,17 +145,21 @@ def test_attention_and_loader_equal_deepspeeds(ranks):
     ranks(2).run(_same_as_deepspeed)
 
 
+def tiled_mlp_forward(self, x):
+    return compat.TiledMLP.apply(type(self).forward, self, x, 3, [])
+
+
 def _existing_loop(config, batches, stage):
     """Each rank draws one of `batches`, with DeepSpeed's tiled MLP recipe and checkpointing."""
-    plain, model = build(config), with_sdpa(config)
+    plain = build(config)
+    model = with_sdpa(config)
     start = weights(plain)
     model.gradient_checkpointing_enable()
-    for part in (part for name, part in model.named_modules() if name.endswith(".mlp")):
-        part.forward = types.MethodType(lambda self, x: compat.TiledMLP.apply(type(self).forward, self, x, 3, []), part)
+    for name, module in model.named_modules():
+        if name.endswith(".mlp"):
+            module.forward = types.MethodType(tiled_mlp_forward, module)
     with registered(compat, model) as mpu:
-        engine = deepspeed.initialize(
-            model=model, config=ds_config(2, stage), mpu=mpu, optimizer=torch.optim.SGD(model.parameters(), LR)
-        )[0]
+        engine = sgd_engine(model, stage, mpu)
         for shard in adapter(compat, [batches[dist.get_rank()]], mpu):
             labels = shard.pop("shift_labels")
             loss = F.cross_entropy(engine(**shard).logits.flatten(0, 1), labels.flatten())
@@ -140,7 +167,7 @@ def _existing_loop(config, batches, stage):
             engine.step()
         with no_collectives():
             plain.config._attn_implementation = "sdpa"
-            update = oracle(plain, [[each] for each in batches])[0]
+            update = oracle(plain, [[rows] for rows in batches])[0]
     assert_close(since(start, model), update)
 
 
@@ -161,13 +188,12 @@ def test_existing_loop_equals_the_oracle(ranks, config, stage):
 
 
 def _fwd_loss_bwd(folder, stage):
-    plain, batches = build(tiny()), [batch(1, 15, 0, labelled=[12, 13]), batch(2, 10, 1)]
+    plain = build(tiny())
+    batches = [batch(1, 15, seed=0, labelled=[12, 13]), batch(2, 10, seed=1)]
     start = weights(plain)
     with registered(compat, folder, disable_in_eval=True) as mpu:
         model = AutoModelForCausalLM.from_pretrained(folder).train()
-        engine = deepspeed.initialize(
-            model=model, config=ds_config(2, stage), mpu=mpu, optimizer=torch.optim.SGD(model.parameters(), LR)
-        )[0]
+        engine = sgd_engine(model, stage, mpu)
         loss = compat.UlyssesSPFwdLossBwdWithLogits(engine, model, "cpu").sp_fwd_loss_bwd(batches[dist.get_rank()])
         engine.step()
         generated = model.eval().generate(torch.tensor([[5, 6, 7]]), max_new_tokens=3, do_sample=False)
@@ -177,7 +203,7 @@ def _fwd_loss_bwd(folder, stage):
     assert torch.equal(generated, plain.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=3, do_sample=False))
 
 
-@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize("stage", [pytest.param(1, marks=pytest.mark.extended), 2, 3])
 def test_forward_loss_backward_by_model_name(ranks, tmp_path, stage):
     build(tiny()).save_pretrained(tmp_path)
     ranks(2).run(_fwd_loss_bwd, str(tmp_path), stage)

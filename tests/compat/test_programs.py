@@ -1,4 +1,4 @@
-"""What programs written for DeepSpeed's module rely on, besides its results."""
+"""Programs that were written for DeepSpeed's module rely on its attributes, messages and dtypes too."""
 
 import copy
 import types
@@ -28,8 +28,8 @@ def engine_of(model, stage, mpu=None):
 
 
 def assert_near(got, expected):
-    """bf16 keeps eight bits."""
-    assert_close({"it": got.detach().float()}, {"it": expected.detach().float()}, 4 * 2**-8)
+    """Allows four roundings of bf16, which keeps eight bits."""
+    assert_close({"value": got.detach().float()}, {"value": expected.detach().float()}, 4 * 2**-8)
 
 
 def _public_attributes():
@@ -42,13 +42,16 @@ def _public_attributes():
             loader = adapter(module, [], mpu)
             seen.append([attention, loader])
     for ours, theirs in zip(*seen, strict=True):
-        for name in (name for name in {*vars(theirs), *vars(type(theirs))} if not name.startswith("_")):
-            mine, expected = getattr(ours, name), getattr(theirs, name)
-            assert not isinstance(expected, int | torch.Size) or mine == expected, name
+        public_names = [name for name in {*vars(theirs), *vars(type(theirs))} if not name.startswith("_")]
+        for name in public_names:
+            assert hasattr(ours, name), name
+            if isinstance(getattr(theirs, name), int | torch.Size):
+                assert getattr(ours, name) == getattr(theirs, name), name
 
 
 def _registered_by_a_config_alone():
-    config, rows = tiny(), batch(documents=[16])
+    config = tiny()
+    rows = batch(documents=[16])
     expected = with_sdpa(config)(**rows).logits
     with registered(compat, types.SimpleNamespace(config=copy.deepcopy(config))) as mpu:
         shard = next(adapter(compat, [rows], mpu))
@@ -56,18 +59,21 @@ def _registered_by_a_config_alone():
 
 
 def _a_kernel_from_the_hub():
-    name, sdpa = "owner/kernel", ALL_ATTENTION_FUNCTIONS["sdpa"]
+    name = "owner/kernel"
+    sdpa = ALL_ATTENTION_FUNCTIONS["sdpa"]
     load = mock.Mock(side_effect=lambda name: ALL_ATTENTION_FUNCTIONS.__setitem__(name, sdpa))
     with (
         mock.patch.object(modeling_flash_attention_utils, "lazy_import_flash_attention", load),
         registered(compat, types.SimpleNamespace(config=tiny()), name),
     ):
-        assert ALL_ATTENTION_FUNCTIONS[name] is not sdpa is ALL_ATTENTION_FUNCTIONS["sdpa"]
+        assert ALL_ATTENTION_FUNCTIONS[name] is not sdpa
+        assert ALL_ATTENTION_FUNCTIONS["sdpa"] is sdpa
     load.assert_called_once_with(name)
 
 
 def _a_second_model_of_one_config(name="flex_attention"):
-    config, rows = tiny(), batch(documents=[16])
+    config = tiny()
+    rows = batch(documents=[16])
     first, second = (AutoModelForCausalLM.from_config(config, attn_implementation=name) for _ in range(2))
     plain = with_sdpa(tiny())
     plain.load_state_dict(second.state_dict())
@@ -84,7 +90,8 @@ def test_registering(ranks, check):
 
 
 def _register(name):
-    with registered(compat, with_sdpa(tiny()) if name != "eager" else types.SimpleNamespace(config=tiny()), name):
+    model = types.SimpleNamespace(config=tiny()) if name == "eager" else with_sdpa(tiny())
+    with registered(compat, model, name):
         pass
 
 
@@ -94,15 +101,21 @@ def test_errors_have_deepspeeds_words(ranks):
 
 
 def _tutorial_in_bf16(folder, stage):
-    rows, plain = batch(documents=[6]), AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
-    (expected := plain(**rows).loss).backward()
+    rows = batch(documents=[6])
+    plain = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    expected = plain(**rows).loss
+    expected.backward()
     with registered(compat, folder, max_length=64) as mpu:
         engine = engine_of(AutoModelForCausalLM.from_pretrained(folder), stage, mpu)
-        shard, group = next(adapter(compat, [rows], mpu)), groups._get_sequence_parallel_group()
-        logits, labels = engine(**shard).logits, shard["shift_labels"]
+        shard = next(adapter(compat, [rows], mpu))
+        logits = engine(**shard).logits
+        labels = shard["shift_labels"]
         mean = engine.module.loss_function(logits=logits, labels=None, shift_labels=labels, vocab_size=131)
-        means, counts = (torch.stack(dist.nn.all_gather(each, group)) for each in (mean, (labels != -100).sum()))
-        engine.backward(loss := (means * counts).sum() / counts.sum())
+        group = groups._get_sequence_parallel_group()
+        means = torch.stack(dist.nn.all_gather(mean, group))
+        counts = torch.stack(dist.nn.all_gather((labels != -100).sum(), group))
+        loss = (means * counts).sum() / counts.sum()
+        engine.backward(loss)
     assert_near(loss, expected)
     got = torch.cat([safe_get_full_grad(param).flatten() for param in engine.module.parameters()])
     engine.destroy()
@@ -111,17 +124,20 @@ def _tutorial_in_bf16(folder, stage):
 
 
 class Scorer(nn.Module):
-    def __init__(self, module):
+    """A `Scorer` is an MLP with a head. It runs on the tiled functions of the module `tiles`, unless that is None."""
+
+    def __init__(self, tiles):
         super().__init__()
         torch.manual_seed(0)
-        self.tiles, self.head = module, nn.Linear(64, 100, bias=False)
+        self.tiles = tiles
+        self.head = nn.Linear(64, 100, bias=False)
         self.mlp = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 64))
 
     def score(self, x, y):
         return F.cross_entropy(self.head(x).view(-1, 100), y.view(-1))
 
     def forward(self, x, y):
-        if not self.tiles:
+        if self.tiles is None:
             return self.score(self.mlp(x), y)
         x = self.tiles.TiledMLP.apply(nn.Sequential.forward, self.mlp, x, 4, list(self.mlp.parameters()))
         return self.tiles.TiledFusedLogitsLoss.apply(Scorer.score, self, x, y, None, 2, [self.head.weight], "mean")
@@ -131,8 +147,10 @@ def _tiles_in_bf16(stage):
     results = []
     for module in (compat, None):
         engine = engine_of(Scorer(module), stage)
-        x, y = torch.rand(2, 425, 64).bfloat16().requires_grad_(), torch.randint(100, (2, 425))
-        engine.backward(loss := engine(x, y))
+        x = torch.rand(2, 425, 64).bfloat16().requires_grad_()
+        y = torch.randint(100, (2, 425))
+        loss = engine(x, y)
+        engine.backward(loss)
         results.append([loss, x.grad, *(safe_get_full_grad(param).clone() for param in engine.module.parameters())])
         engine.destroy()
     torch.testing.assert_close(results[0][:2], results[1][:2])
@@ -150,7 +168,8 @@ def test_engines_in_bf16(ranks, tmp_path, stage):
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 @pytest.mark.parametrize("labels", [[1, 2, 3, -100, -100, -100], [-100] * 6])
 def test_a_fused_loss_has_the_dtype_of_its_function(dtype, labels):
-    logits, labels = torch.randn(1, 6, 7, dtype=dtype, requires_grad=True), torch.tensor([labels])
+    logits = torch.randn(1, 6, 7, dtype=dtype, requires_grad=True)
+    labels = torch.tensor([labels])
     loss = compat.TiledFusedLogitsLoss.apply(
         lambda _, x, y: F.cross_entropy(x, y), None, logits, labels, None, 3, [], "mean"
     )

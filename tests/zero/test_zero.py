@@ -1,4 +1,4 @@
-"""What ZeRO-3 gathers ahead of time, and the process groups' timeout."""
+"""These tests check which weights ZeRO-3 gathers and when, and the timeout of the process groups."""
 
 import contextlib
 import os
@@ -18,7 +18,7 @@ from tests.kernel_stand_ins import card
 
 
 def _missed_share(prepared, bucket_share, reuse_layers):
-    """The share of the weights used in a step that were neither there nor under way when their module was called."""
+    """Returns the share of a step's weights that were neither gathered nor under way when their module was called."""
     model = build(tiny(num_hidden_layers=8))
     layer = weight_count(model.model.layers[0])
     zero = {
@@ -26,26 +26,27 @@ def _missed_share(prepared, bucket_share, reuse_layers):
         "stage3_max_live_parameters": int(4.6 * layer),
         "stage3_max_reuse_distance": int(reuse_layers * layer),
     }
-    config, missed, used = ds_config(2 if prepared else 1, 3, zero=zero), [], []
     deepspeed.utils.groups.mpu = None  # as in a new process
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
-    engine = (
-        start_engine(model, config, optimizer)
-        if prepared
-        else deepspeed.initialize(model=model, config=config, optimizer=optimizer)[0]
-    )
+    if prepared:
+        engine = start_engine(model, ds_config(2, 3, zero=zero, tiled_mlp=True, tiled_loss=True), optimizer)
+    else:
+        engine, *_ = deepspeed.initialize(model=model, config=ds_config(1, 3, zero=zero), optimizer=optimizer)
+    missed = []
+    used = []
     coordinator = engine.optimizer.parameter_offload.get_param_coordinator()
 
     def fetch(module, forward, fetch=coordinator.fetch_sub_module):
-        used.extend(param.ds_numel for param in iter_params(module))
-        missed.extend(
-            param.ds_numel for param in iter_params(module) if param.ds_status == ZeroParamStatus.NOT_AVAILABLE
-        )
+        for param in iter_params(module):
+            used.append(param.ds_numel)
+            if param.ds_status == ZeroParamStatus.NOT_AVAILABLE:
+                missed.append(param.ds_numel)
         fetch(module, forward)
 
     coordinator.fetch_sub_module = fetch
-    for _ in range(4):
-        missed.clear(), used.clear()
+    for _ in range(3):  # ZeRO-3 records the order of modules in the first steps, and then prefetches by it.
+        missed.clear()
+        used.clear()
         engine.backward(engine(**batch()).loss)
         engine.step()
     return sum(missed) / sum(used)
@@ -53,7 +54,7 @@ def _missed_share(prepared, bucket_share, reuse_layers):
 
 @pytest.mark.parametrize("reuse_layers", [0, 4.6])
 def test_layers_are_gathered_ahead_as_well_as_plain_modules_are(ranks, reuse_layers):
-    """DeepSpeed's defaults, in Llama-8B's layers: a bucket of 0.23, and 4.6 that may be live."""
+    """The sizes are DeepSpeed's defaults, counted in Llama-8B's layers: a bucket of 0.23, and 4.6 that may be live."""
     ours, plain = (ranks(2).run(_missed_share, prepared, 0.23, reuse_layers)[0] for prepared in (True, False))
     assert ours <= plain < 0.1
 
@@ -74,7 +75,7 @@ def test_groups_time_out_as_deepspeed_is_told_to(ranks, minutes, expected):
 
 
 def _gathers_by_name(on_a_card):
-    """ZeRO-3 gathers a weight that is looked up outside its module, and then holds it for the whole pass."""
+    """Counts the weights that are looked up outside their module, which ZeRO-3 then holds for the whole pass."""
     model = build(tiny())
     engine = start_engine(model, ds_config(2, 3))
     with (

@@ -1,9 +1,9 @@
-"""Attention alone, in one process: each back end on each kind of block, and the balance of a ring."""
+"""Times attention alone, in one process: each back end on each kind of block, and the balance of a ring."""
 
-import itertools
 import time
 
 import torch
+from common import CUDA, print_header, print_row
 
 from deepspeed_alst.attention.ring import Ring
 from deepspeed_alst.attention.sharded import AttentionCall, MaskSpec, ShardedSequence
@@ -11,16 +11,26 @@ from deepspeed_alst.kernels.base import Problem, SoftmaxOptions, empty_token_maj
 from deepspeed_alst.kernels.table import KernelChoice
 from deepspeed_alst.parallel.groups import Group, Topology
 
-CUDA = torch.cuda.is_available()
 LIKE = torch.empty(0, device="cuda" if CUDA else "cpu", dtype=torch.bfloat16 if CUDA else torch.float32)
-LENGTH, WIDTH = (1 << 17, 128) if CUDA else (8192, 32)
-HEADS = 4, 1, 1  # of q, k and v on one of eight ranks of Llama-8B
-BACKENDS = ["auto", *(("cudnn", "torch_flash", *(f"flash_attention_{n}" for n in (2, 3, 4))) if CUDA else ())]
+LENGTH = 1 << 17 if CUDA else 8192
+WIDTH = 128 if CUDA else 32
+# One of eight ranks of Llama-8B has these heads.
+QUERY_HEADS = 4
+KV_HEADS = 1
+CUDA_BACKENDS = ["cudnn", "torch_flash", "flash_attention_2", "flash_attention_3", "flash_attention_4"]
+BACKENDS = ["auto", *CUDA_BACKENDS] if CUDA else ["auto"]
 SOFTMAX = SoftmaxOptions(WIDTH**-0.5)
+# Each case has the length of its documents, and its window.
+CASES = {
+    "one document": (LENGTH, None),
+    "16 documents": (LENGTH // 16, None),
+    "128 documents": (LENGTH // 128, None),
+    "a window of 1/16": (LENGTH, LENGTH // 16),
+}
 
 
-def random_heads(length):
-    return [empty_token_major(LIKE, heads, length, WIDTH).normal_() for heads in HEADS]
+def random_qkv(length):
+    return [empty_token_major(LIKE, heads, length, WIDTH).normal_() for heads in (QUERY_HEADS, KV_HEADS, KV_HEADS)]
 
 
 def timed(function, *args):
@@ -31,44 +41,48 @@ def timed(function, *args):
     return time.perf_counter() - began
 
 
+def flops_of(document, window):
+    """Counts the FLOPs on visible pairs only. Forward has two GEMMs, and backward counts as five."""
+    pairs_in_a_document = sum(min(position, window or position) for position in range(1, document + 1))
+    pairs = pairs_in_a_document * LENGTH // document
+    return 2 * (2 + 5) * pairs * QUERY_HEADS * WIDTH
+
+
 def attention(args):
-    """Forward and backward. The rate counts visible pairs, and backward as 2.5 times forward."""
-    qkv = [part.requires_grad_() for part in random_heads(LENGTH)]
-    cases = {
-        "one document": (LENGTH, None),
-        "16 documents": (LENGTH // 16, None),
-        "128 documents": (LENGTH // 128, None),
-        "a window of 1/16": (LENGTH, LENGTH // 16),
-    }
+    """Returns the fastest time of forward and backward for each case on each back end."""
+    qkv = [part.requires_grad_() for part in random_qkv(LENGTH)]
 
     def attend(sequence, window):
-        torch.autograd.grad(sequence.attend(AttentionCall(*qkv, None, SOFTMAX, MaskSpec(window))), qkv, qkv[0].detach())
+        out = sequence.attend(AttentionCall(*qkv, None, SOFTMAX, MaskSpec(window)))
+        torch.autograd.grad(out, qkv, qkv[0].detach())
 
     torch.set_num_threads(1)
-    print(f"\n| Attention on {LENGTH:,} tokens | Back end | Seconds | Share | GFLOP/s |\n|---|---|---|---|---|")
+    print_header(f"Attention on {LENGTH:,} tokens", "Back end", "Seconds", "Share", "GFLOP/s")
     times = {}
     for backend in BACKENDS:
         choice = KernelChoice(backend)
         try:
-            for name, (document, window) in cases.items():
+            for name, (document, window) in CASES.items():
                 sequence = ShardedSequence(Topology(), range(0, LENGTH + 1, document), choice)
-                best = times[f"{name}, {backend}"] = min(
-                    timed(attend, sequence, window) for _ in range(args.rounds + 1)
-                )
-                pairs = sum(min(place, window or place) for place in range(1, document + 1)) * LENGTH // document
-                rate, share = 14 * pairs * HEADS[0] * WIDTH / best / 1e9, best / times[f"one document, {backend}"]
-                print(f"| {name} | {backend} | {best:.4f} | {share:.3f} | {rate:,.0f} |", flush=True)
-        except ValueError as error:
-            print(f"| | {backend} | {error} | | |")
+                fastest = min(timed(attend, sequence, window) for _ in range(args.rounds + 1))
+                times[f"{name}, {backend}"] = fastest
+                share = fastest / times[f"one document, {backend}"]
+                rate = flops_of(document, window) / fastest / 1e9
+                print_row(name, backend, f"{fastest:.4f}", f"{share:.3f}", f"{rate:,.0f}")
+        except ValueError as error:  # The back end cannot run here.
+            print_row("", backend, error, "", "")
     return times
 
 
 def balance(args):
-    """Each ring rank's share of the attention over one document, run in turn and without the exchange."""
-    size, shard = 4, LENGTH // 2
-    (q, k, v), times, choice = random_heads(shard), [[] for _ in range(size)], KernelChoice()
+    """Times each ring rank's share of the attention over one document. The ranks run in turn, without the exchange."""
+    ring_size = 4
+    shard_length = LENGTH // 2
+    q, k, v = random_qkv(shard_length)
+    choice = KernelChoice()
     kernels = choice(Problem(choice.capability(q.device), q.dtype, WIDTH, WIDTH), len(q), q.device)
-    out, lse = torch.empty_like(q), torch.empty(q.shape[:2], device=q.device)
+    out = torch.empty_like(q)
+    lse = torch.empty(q.shape[:2], device=q.device)
 
     def attend(steps):
         ring = Ring(Group(), steps, kernels, SOFTMAX)
@@ -76,10 +90,12 @@ def balance(args):
         ring.backward(out, lse, q.clone(), k, v, lse, [torch.zeros_like(k), torch.zeros_like(v)])
 
     torch.set_num_threads(1)
-    for _, rank in itertools.product(range(args.rounds), range(size)):
-        ring = Group(None, tuple(range(size)), rank)
-        sequence = ShardedSequence(Topology(ring, Group(), ring), [0, size * shard], choice)
-        times[rank].append(timed(attend, sequence.plan(MaskSpec(), kernels)))
-    fastest = [min(each) for each in times]
+    times = [[] for _ in range(ring_size)]
+    for _ in range(args.rounds):
+        for rank in range(ring_size):
+            group = Group(ranks=tuple(range(ring_size)), rank=rank)
+            sequence = ShardedSequence(Topology(sequence=group, ring=group), [0, ring_size * shard_length], choice)
+            times[rank].append(timed(attend, sequence.plan(MaskSpec(), kernels)))
+    fastest = [min(rank_times) for rank_times in times]
     print(f"\nAttention time of a ring's slowest rank over its fastest: {max(fastest) / min(fastest):.3f}.")
     return times

@@ -1,39 +1,36 @@
-"""Speed against memory at a real model's depth: ours under several values of `activation_memory`, and the peer."""
+"""Measures speed against memory at a real model's depth, for the peer and for ours at several memory budgets."""
 
+import math
 import statistics
 import tempfile
 
-import torch
-from launch import peak_bytes, timed_steps
+from common import CUDA, LLAMA_8B, MIB, card_capability, llama_shape, print_header, print_row
+from launch import one_peak, seconds_after_warm_up, timed_steps_that_fit
 from transformers import LlamaConfig
 
 from deepspeed_alst.planner.estimate import Cluster, Estimator
 
-MIB, CUDA = 2**20, torch.cuda.is_available()
-NAMES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
-SMALL = {"shape": dict(zip(NAMES, (128, 448, 8, 2, 4008), strict=True)), "zero": {"reduce_bucket_size": 500_000}}
+ON_CPUS = {
+    "shape": llama_shape(hidden=128, intermediate=448, heads=8, kv_heads=2, vocabulary=4008),
+    "length": 8192,
+    "zero": {"reduce_bucket_size": 500_000},
+}
 # One card does the work of the first of eight ranks.
-LARGE = {"shape": dict(zip(NAMES, (4096, 14336, 32, 8, 128256), strict=True)), "ranks": 1, "one_rank_of": 8}
-BASE = {**(LARGE if CUDA else SMALL), "layers": 32, "length": 1 << 17 if CUDA else 8192, "kind": "ours"}
+ON_A_CARD = {"shape": LLAMA_8B, "length": 1 << 17, "ranks": 1, "one_rank_of": 8}
+BASE = {**(ON_A_CARD if CUDA else ON_CPUS), "layers": 32, "kind": "ours"}
 
 
-def peak(name, case):
-    found = peak_bytes(name, {**case, "lengths": [case["length"]]})
-    return found[0] if found else torch.nan
-
-
-def within(budget, **section):
-    """A case with this budget, or with the least above it that some plan fits."""
-    size, capability = BASE.get("one_rank_of", 2), torch.cuda.get_device_capability() if CUDA else None
-    estimator = Estimator(
-        LlamaConfig(**BASE["shape"], num_hidden_layers=32), Cluster(size, 2**50, capability=capability)
-    )
+def case_within(budget, **section):
+    """Returns a case with this budget in bytes. If no plan fits the budget, it is raised until one does."""
+    size = BASE.get("one_rank_of", 2)
+    model = LlamaConfig(**BASE["shape"], num_hidden_layers=BASE["layers"])
+    estimator = Estimator(model, Cluster(size, 2**50, capability=card_capability()))
     config = {
         "bf16": {"enabled": CUDA},
         "zero_optimization": {"stage": 2, **BASE.get("zero", {"reduce_bucket_size": 0})},
     }
     while True:
-        section |= {"activation_memory": int(budget)}
+        section["activation_memory"] = int(budget)
         if estimator.step({**config, "sequence_parallel": {"size": size, **section}}, BASE["length"]).fits:
             return {**BASE, "section": section}
         budget *= 1.01
@@ -45,29 +42,37 @@ def budgets(args):
         "peer, nothing recomputed": {**BASE, "kind": "limit"},
         "ours, auto": BASE,
     }
-    peaks = {"peer": peak("peer", cases["peer"])}
+    peer_peak = one_peak("peer", cases["peer"])
     with tempfile.TemporaryDirectory(dir=args.output) as folder:
-        cases["ours, the peer's peak"], cases["ours, half"] = within(peaks["peer"]), within(peaks["peer"] / 2)
-        cases["ours, with disk"] = within(peaks["peer"] / 3, activation_offload={"device": "auto", "nvme_path": folder})
-        peaks |= {name: peak(name, case) for name, case in cases.items() if name != "peer"}
-        floor = peak("the update alone", {**BASE, "length": 16})
-        results = {}
-        for group in [{name: case} for name, case in cases.items()] if CUDA else [cases]:  # A card holds one at a time.
-            results |= timed_steps(group, args.rounds)
-    times = {name: [step["seconds"] for step in steps[1:]] for name, steps in results.items()}
-    print("\n| Case | Budget, MiB | Peak, MiB | Median, s | Speed by median | Speed by fastest | First loss |")
-    print("|---|---|---|---|---|---|---|")
+        offload = {"device": "auto", "nvme_path": folder}
+        cases["ours, the peer's peak"] = case_within(peer_peak)
+        cases["ours, half"] = case_within(peer_peak / 2)
+        cases["ours, with disk"] = case_within(peer_peak / 3, activation_offload=offload)
+        peaks = {name: peer_peak if name == "peer" else one_peak(name, case) for name, case in cases.items()}
+        floor = one_peak("the update alone", {**BASE, "length": 16})
+        results = timed_steps_that_fit(cases, args.rounds)
+    points = print_table(cases, peaks, results)
+    print(f"\nA step of 16 tokens, which is nearly all gradients and the update, peaks at {floor / MIB:,.1f} MiB.")
+    return points
+
+
+def print_table(cases, peaks, results):
+    """Prints a row for each case, and returns the points that `plot.draw` takes."""
+    peer_times = seconds_after_warm_up(results["peer"]) if "peer" in results else [math.nan]
+    print_header("Case", "Budget, MiB", "Peak, MiB", "Median, s", "Speed by median", "Speed by fastest", "First loss")
     points = {}
-    for name, each in times.items():
+    for name, steps in results.items():
+        times = seconds_after_warm_up(steps)
         budget = cases[name].get("section", {}).get("activation_memory")
-        speeds = [pick(times.get("peer", [torch.nan])) / pick(each) for pick in (statistics.median, min)]
-        points[name] = {"peak": peaks[name] / MIB, "speed": speeds[0], "seconds": each}
-        cells = [
+        speed = statistics.median(peer_times) / statistics.median(times)
+        points[name] = {"peak": peaks[name] / MIB, "speed": speed, "seconds": times}
+        print_row(
+            name,
             f"{budget / MIB:,.1f}" if budget else "",
             f"{peaks[name] / MIB:,.1f}",
-            f"{statistics.median(each):.1f}",
-        ]
-        cells += [*(f"{speed:.2f}" for speed in speeds), f"{results[name][0]['loss']:.5f}"]
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
-    print(f"\nA step of 16 tokens, which is nearly all gradients and the update, peaks at {floor / MIB:,.1f} MiB.")
+            f"{statistics.median(times):.1f}",
+            f"{speed:.2f}",
+            f"{min(peer_times) / min(times):.2f}",
+            f"{steps[0]['loss']:.5f}",
+        )
     return points

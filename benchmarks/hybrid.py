@@ -1,18 +1,28 @@
-"""A model shaped like Qwen3.5, where three layers in four are gated delta nets: time and memory at sizes 1 and 2."""
+"""Measures time and memory at sizes 1 and 2 for a model like Qwen3.5, whose layers are mostly gated delta nets."""
 
-import torch
-from table import beside_plain
+from beside_plain import beside_plain
+from common import CUDA, llama_shape
 
-CUDA = torch.cuda.is_available()
-NAMES = (
-    *("hidden_size", "intermediate_size", "vocab_size", "num_attention_heads", "num_key_value_heads", "head_dim"),
-    *("linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim"),
-)
-# Qwen3.5-9B's widths, and a 32nd of them.
-SIZES = (4096, 12288, 31040, 16, 4, 256, 16, 32, 128, 128) if CUDA else (128, 384, 7760, 2, 1, 64, 1, 2, 64, 64)
+QWEN3_5_9B = {
+    **llama_shape(hidden=4096, intermediate=12288, heads=16, kv_heads=4, vocabulary=31040),
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+# This has a 32nd of those widths.
+NARROW = {
+    **llama_shape(hidden=128, intermediate=384, heads=2, kv_heads=1, vocabulary=7760),
+    "head_dim": 64,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
+}
 BASE = {
     "family": "qwen3_5_text",
-    "shape": dict(zip(NAMES, SIZES, strict=True)),
+    "shape": QWEN3_5_9B if CUDA else NARROW,
     "layers": 4 if CUDA else 32,
     "length": 32768 if CUDA else 4096,
     "zero": {"reduce_bucket_size": 500_000},
@@ -25,7 +35,7 @@ def hybrid(args):
         "plain, checkpointed": {"kind": "plain", "ranks": 1, "checkpointed": True},
     }
     for size in (1, 2):
-        cases[f"size {size}"] = {"kind": "ours", "ranks": size}
-        section = {"activation_checkpointing": True}
-        cases[f"size {size}, checkpointed"] = {"kind": "ours", "ranks": size, "section": section}
+        ours = {"kind": "ours", "ranks": size}
+        cases[f"size {size}"] = ours
+        cases[f"size {size}, checkpointed"] = {**ours, "section": {"activation_checkpointing": True}}
     return beside_plain("Hybrid", BASE, cases, args.rounds)

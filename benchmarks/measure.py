@@ -1,4 +1,4 @@
-"""One rank of one measurement. `bench.py` starts it with a case as JSON, and rank 0 prints the result."""
+"""Runs one rank of one case. `launch.py` describes cases and starts the ranks, and rank 0 prints the results."""
 
 import ctypes
 import gc
@@ -6,34 +6,40 @@ import itertools
 import json
 import math
 import os
-import re
 import sys
 import time
 from contextlib import contextmanager
-from pathlib import Path
+from types import SimpleNamespace
 
 import deepspeed
 import torch
 import torch.distributed as dist
+from common import CUDA
 from one_rank import drop_finished_gradients, exchange_with_itself, join_fake_world
 from peer import best_attention, patch_peer, peer_loss
+from resident_memory import process_memory, reset_peak_resident_size
 from transformers import AutoConfig
 
 import deepspeed_alst
 from deepspeed_alst.models.structure.families import model_class
 from deepspeed_alst.upstream.deepspeed import skip_inference_op
 
-CUDA = torch.cuda.is_available()
 IMAGE_TOKEN = 0
-TILES = (4096, 16384) if CUDA else (512, 2048)  # the peer's: lean, and large
+# The peer starts with small tiles, and `Contender.tune` tries a large one for its loss.
+SMALL_TILE = 4096 if CUDA else 512
+LARGE_TILE = 16384 if CUDA else 2048
 
 
 class Contender:
-    """A model that is ready to train. With "one_rank_of", it has no engine and is that many ranks' first."""
+    """A `Contender` holds a case's model, ready to train. A case with "one_rank_of" has no engine."""
 
     def __init__(self, case):
-        self.kind, self.tiles, size = case["kind"], {"mlp": TILES[0], "loss": TILES[0]}, dist.get_world_size()
-        self.model, self.engine, self.is_peer = self._build(case), None, self.kind in ("peer", "limit")
+        size = dist.get_world_size()
+        self.kind = case["kind"]
+        self.is_peer = self.kind in ("peer", "limit")
+        self.model = self._build(case)
+        self.engine = None
+        self.tiles = {"mlp": SMALL_TILE, "loss": SMALL_TILE}  # The peer reads these at each step.
         if self.kind == "limit":
             self.tiles["mlp"] = None  # A tiled MLP is recomputed.
         config = {
@@ -60,8 +66,9 @@ class Contender:
                 deepspeed_alst.guard_steps(self.engine)
 
     def step(self, batch):
-        """The seconds that it took, and the loss."""
-        began, module = time.perf_counter(), self.engine or self.model
+        """Takes a training step, and returns its seconds and its loss."""
+        module = self.engine or self.model
+        began = time.perf_counter()
         loss = peer_loss(module, batch) if self.is_peer else module(**batch, use_cache=False).loss
         if self.engine:
             self.engine.backward(loss)
@@ -74,19 +81,19 @@ class Contender:
         return time.perf_counter() - began, loss.item()
 
     def tune(self, batch):
-        """Give the peer its fastest tiles that fit, trying one change at a time."""
-        best, _ = self.step(batch)
-        for change in ({"mlp": None}, {"loss": TILES[1]}):
+        """Gives the peer its fastest tiles that fit, trying one change at a time."""
+        best_seconds, _ = self.step(batch)
+        for change in ({"mlp": None}, {"loss": LARGE_TILE}):
             before = dict(self.tiles)
             self.tiles.update(change)
             try:
-                took = [self.step(batch)[0]]
+                seconds, _ = self.step(batch)
             except torch.OutOfMemoryError:
-                took = [math.inf]
+                seconds = math.inf
                 self.model.zero_grad()
-            dist.broadcast_object_list(took)
-            if took[0] < best:
-                best = took[0]
+            seconds = value_of_rank_0(seconds)
+            if seconds < best_seconds:
+                best_seconds = seconds
             else:
                 self.tiles.update(before)
 
@@ -112,66 +119,79 @@ def make_batch(case, length, on_host=False):
 
 
 def with_images(ids):
-    """Of every 128 tokens, the first 100 are an image of 20 by 20 patches."""
-    marked, count = (torch.arange(ids.shape[1], device=ids.device) % 128 < 100)[None], ids.shape[1] // 128
-    ids, grid = ids.clamp(min=1).masked_fill(marked, IMAGE_TOKEN), torch.tensor([[1, 20, 20]] * count)
-    pixels = torch.randn(400 * count, 3 * 2 * 16 * 16, generator=torch.Generator().manual_seed(0))
-    media = {"pixel_values": pixels.to(ids.device), "image_grid_thw": grid.to(ids.device)}
-    return {"input_ids": ids, "labels": ids.masked_fill(marked, -100), "mm_token_type_ids": marked.long(), **media}
+    """Returns a batch in which the first 100 of every 128 tokens are an image of 20 by 20 patches."""
+    image_count = ids.shape[1] // 128
+    is_image = (torch.arange(ids.shape[1], device=ids.device) % 128 < 100)[None]
+    ids = ids.clamp(min=1).masked_fill(is_image, IMAGE_TOKEN)
+    patch_width = 3 * 2 * 16 * 16  # channels, frames, rows, columns
+    pixels = torch.randn(20 * 20 * image_count, patch_width, generator=torch.Generator().manual_seed(0))
+    return {
+        "input_ids": ids,
+        "labels": ids.masked_fill(is_image, -100),
+        "mm_token_type_ids": is_image.long(),
+        "pixel_values": pixels.to(ids.device),
+        "image_grid_thw": torch.tensor([[1, 20, 20]] * image_count).to(ids.device),
+    }
 
 
-def seconds(case, contender):
+def measure_seconds(case, contender):
+    """Takes and reports one step each time that it is asked to. The peer is tuned after the first."""
     batch = make_batch(case, case["length"])
     for step in itertools.count():
-        if not go_on():
+        if not wait_for_turn():
             return
-        (took, loss), peak = with_peak(contender, batch)
-        if not step and contender.is_peer:
+        with peak_meter() as peak:
+            seconds, loss = contender.step(batch)
+        if step == 0 and contender.is_peer:
             contender.tune(batch)
-        report({"seconds": took, "loss": loss, "peak": peak, "tiles": contender.is_peer and contender.tiles})
+        tiles = contender.tiles if contender.is_peer else None
+        report({"seconds": seconds, "loss": loss, "peak": peak.bytes, "tiles": tiles})
 
 
-def peaks(case, contender):
-    contender.step(make_batch(case, 2048))
-    report({"peaks": [with_peak(contender, make_batch(case, length))[1] for length in case["lengths"]]})
+def measure_peaks(case, contender):
+    contender.step(make_batch(case, 2048))  # A first step allocates what lasts, such as ZeRO's buffers.
+    report({"peaks": [peak_of_step(contender, make_batch(case, length)) for length in case["lengths"]]})
 
 
-def go_on():
-    """Waits for a line on rank 0's input, so that `bench.py` can interleave the contenders."""
-    go = [bool(sys.stdin.readline()) if dist.get_rank() == 0 else None]
-    dist.broadcast_object_list(go)
-    return go[0]
-
-
-def with_peak(contender, batch):
+def peak_of_step(contender, batch):
     with peak_meter() as peak:
-        results = contender.step(batch)
-    return results, peak[0]
+        contender.step(batch)
+    return peak.bytes
+
+
+def wait_for_turn():
+    """Waits for a line on rank 0's input, so that cases can take turns. Returns False if the input has ended."""
+    line = sys.stdin.readline() if dist.get_rank() == 0 else None
+    return bool(value_of_rank_0(line))
+
+
+def value_of_rank_0(value):
+    box = [value]
+    dist.broadcast_object_list(box)
+    return box[0]
 
 
 @contextmanager
 def peak_meter():
-    """Its list gets the most that the block adds to what is held before it, on the worst rank."""
+    """Yields an object whose `bytes` is set after the block: the most memory that the block added on any rank."""
     gc.collect()
     if CUDA:
         torch.cuda.reset_peak_memory_stats()
     else:
         ctypes.CDLL(None).malloc_trim(0)
-        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = torch.cuda.memory_allocated() if CUDA else _status("VmRSS")
-    peak, everyone = [], [0] * dist.get_world_size()
+        reset_peak_resident_size()
+    before = torch.cuda.memory_allocated() if CUDA else process_memory("VmRSS")
+    peak = SimpleNamespace(bytes=None)
     yield peak
-    dist.all_gather_object(everyone, (torch.cuda.max_memory_allocated() if CUDA else _status("VmHWM")) - before)
-    peak.append(max(everyone))
+    highest = torch.cuda.max_memory_allocated() if CUDA else process_memory("VmHWM")
+    added = [0] * dist.get_world_size()
+    dist.all_gather_object(added, highest - before)
+    peak.bytes = max(added)
 
 
 def report(result):
     if dist.get_rank() == 0:
         print(f"RESULT {json.dumps(result)}", flush=True)
-
-
-def _status(field):
-    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
 def join_ranks(case):
@@ -191,4 +211,5 @@ def join_ranks(case):
 if __name__ == "__main__":
     case = json.loads(sys.argv[1])
     join_ranks(case)
-    (peaks if "lengths" in case else seconds)(case, Contender(case))
+    measure = measure_peaks if "lengths" in case else measure_seconds
+    measure(case, Contender(case))

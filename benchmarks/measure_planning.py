@@ -1,6 +1,11 @@
-"""One rank that steps through the case's lengths, and reports the processor time of each step and of its planning."""
+"""Runs one rank that steps through several lengths, and reports the processor time of each step and of its planning.
+
+A case lists the lengths as "steps", and may give the peer's "tiles". With "mock_ranks", the process is the first of
+that many ranks on the mock H100.
+"""
 
 import contextlib
+import functools
 import json
 import sys
 import time
@@ -8,7 +13,7 @@ from collections import Counter
 from unittest import mock
 
 import torch
-from measure import Contender, go_on, join_ranks, make_batch, report
+from measure import Contender, join_ranks, make_batch, report, wait_for_turn
 
 from deepspeed_alst.models.forward import layers
 from deepspeed_alst.models.forward.prepared import PreparedModel
@@ -24,7 +29,7 @@ TIMED = {
 
 
 def start_timers():
-    """Returns the processor seconds spent in each function of `TIMED`."""
+    """Returns a counter that gets the processor seconds spent in each function of `TIMED`."""
     spent = Counter()
 
     def timed(label, function):
@@ -43,11 +48,15 @@ def start_timers():
 
 @contextlib.contextmanager
 def without_values():
-    """The mock's values cost more host time than a step. So what the host reads back is that of a healthy step."""
+    """Makes the host read back from the mock what a healthy step would give, without computing any value.
+
+    Computing the mock's values would take more host time than the step itself.
+    """
     from mock_h100.card import card
 
     card().copy_limit = 1 << 16  # Longer copies are the card's work.
-    real_item, real_bool = torch.Tensor.item, torch.Tensor.__bool__
+    real_item = torch.Tensor.item
+    real_bool = torch.Tensor.__bool__
     stand_ins = {
         "item": lambda tensor: real_item(torch.zeros((), dtype=tensor.dtype) if tensor.is_cuda else tensor),
         "__bool__": lambda tensor: not tensor.is_cuda and real_bool(tensor),
@@ -60,30 +69,34 @@ def without_values():
 
 
 def main(case):
-    first = later = contextlib.nullcontext
-    if "mock_ranks" in case:
+    on_mock = "mock_ranks" in case
+    during_start = during_later_steps = contextlib.nullcontext
+    if on_mock:
         from mock_h100.card import join_job
         from mock_h100.triton_tuning import take_first_configs
         from mock_h100.values import SMALL, Values
 
         join_job(case["mock_ranks"])
-        first, later = (lambda: Values(SMALL)), without_values
+        during_start = functools.partial(Values, SMALL)  # The checks of the model and the kernels need values.
+        during_later_steps = without_values
     else:
         join_ranks(case)
-    with first():
-        contender, spent = Contender(case), start_timers()
-    if "mock_ranks" in case:
+    with during_start():
+        contender = Contender(case)
+    spent = start_timers()
+    if on_mock:
         take_first_configs()
     contender.tiles |= case.get("tiles", {})
     for step, length in enumerate(case["steps"]):
-        if not go_on():
+        if not wait_for_turn():
             return
-        with later() if step else first():
+        with during_start() if step == 0 else during_later_steps():
             batch = make_batch(case, length, on_host=case["kind"] == "ours")
             spent.clear()
             began = time.process_time()
             contender.step(batch)
             seconds = time.process_time() - began
+        # Planning is all that the prepared model does around the model's own forward, plus the traces of layers.
         planning = spent["call"] - spent["model"] + spent["trace"]
         report({"seconds": seconds, "planning": planning, "plan": spent["plan"]})
 

@@ -1,5 +1,6 @@
-"""One rank of one measurement of a TRL trainer. With a "section" the trainer has the mixin."""
+"""Runs one rank of a case that measures a TRL "trainer". If the case has a "section", the trainer has the mixin."""
 
+import functools
 import json
 import os
 import sys
@@ -14,35 +15,40 @@ import torch.distributed as dist
 import transformers
 import trl
 from accelerate import DistributedType, PartialState
-from measure import CUDA, go_on, join_ranks, peak_meter, report
+from common import CUDA
+from measure import join_ranks, peak_meter, report, wait_for_turn
 from trl.experimental import gkd
 
 import deepspeed_alst
 
-PROMPT = 96  # tokens of each row. The rest are scored.
+PROMPT = 96  # Each row starts with this many tokens of prompt, and its other tokens are scored.
 
 
 class Meter(transformers.TrainerCallback):
+    """Reports the time of each step, or for a case with "lengths" the peak memory of the second step."""
+
     def __init__(self, case):
-        self.only_peak, self.stack = "lengths" in case, ExitStack()
+        self.only_peak = "lengths" in case
+        self.stack = ExitStack()
 
-    def on_step_begin(self, args, state, control, **more):
-        if not (self.only_peak or go_on()):
+    def on_step_begin(self, args, state, control, **kwargs):
+        if not self.only_peak and not wait_for_turn():
             sys.exit()
-        self.peak, self.began = self.stack.enter_context(peak_meter()), time.perf_counter()
+        self.peak = self.stack.enter_context(peak_meter())
+        self.began = time.perf_counter()
 
-    def on_step_end(self, args, state, control, **more):
+    def on_step_end(self, args, state, control, **kwargs):
         if CUDA:
             torch.cuda.synchronize()
         dist.barrier()
         self.seconds = time.perf_counter() - self.began
         self.stack.close()
 
-    def on_log(self, args, state, control, logs, **more):
+    def on_log(self, args, state, control, logs, **kwargs):
         if not self.only_peak:
             report({"seconds": self.seconds, "loss": logs["loss"]})
         elif state.global_step == 2:
-            report({"peaks": self.peak})
+            report({"peaks": [self.peak.bytes]})
             sys.exit()
 
 
@@ -54,49 +60,77 @@ def model_of(case, seed):
     return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16 if CUDA else torch.float32)
 
 
-def trainer_of(case, folder):
-    name, vocabulary = case["trainer"], case["shape"]["vocab_size"]
-    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{at}": at for at in range(vocabulary)}, "w0"))
+def word_tokenizer(vocabulary):
+    """Returns a tokenizer that maps the word "w7" to token 7."""
+    words = tokenizers.models.WordLevel({f"w{token}": token for token in range(vocabulary)}, "w0")
+    core = tokenizers.Tokenizer(words)
     core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="w0", eos_token="w1")
-    length = case["length"] // (2 if name == "DPO" else 1)  # A pair shares the step's tokens.
-    rows = torch.randint(2, vocabulary, (2, length), generator=torch.Generator().manual_seed(0)).tolist()
-    prompt, first, second = (tokenizer.decode(ids) for ids in (rows[0][:PROMPT], *(each[PROMPT:-1] for each in rows)))
-    plain, config, row, options = {
-        "DPO": (
-            trl.DPOTrainer,
-            trl.DPOConfig,
-            {"chosen": f" {first} ", "rejected": f" {second} "},
-            {"max_length": None},
-        ),
-        "GKD": (gkd.GKDTrainer, gkd.GKDConfig, {}, {"lmbda": 0.0, "max_length": None}),
-        "Distillation": (trl.DistillationTrainer, trl.DistillationConfig, {}, {}),
-    }[name]
-    # Sampling is the same work with the mixin and without, so the completion is given.
-    methods = {"_generate_single_turn": lambda *args, **kwargs: [rows[0][PROMPT:]]}
-    ids = torch.tensor(rows[:1])
-    batch = {
-        "input_ids": ids,
-        "attention_mask": ids.clamp(max=1),
-        "labels": ids.index_fill(1, torch.arange(PROMPT), -100),
-    }
-    given = {"ref_model" if name == "DPO" else "teacher_model": model_of(case, 1)}
-    given |= {"data_collator": lambda rows: dict(batch)} if name == "GKD" else {}
-    engine = {
-        **dict.fromkeys(["train_batch_size", "train_micro_batch_size_per_gpu"], "auto"),
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="w0", eos_token="w1")
+
+
+def training_options(case):
+    deepspeed_config = {
+        "train_batch_size": "auto",
+        "train_micro_batch_size_per_gpu": "auto",
         "bf16": {"enabled": CUDA},
         "zero_optimization": {"stage": 2, "reduce_bucket_size": 500_000},
         "sequence_parallel": {"size": dist.get_world_size(), **case.get("section", {})},
     }
-    options |= {"deepspeed": engine, "bf16": CUDA, "optim": "sgd", "per_device_train_batch_size": 1, "max_steps": 100}
-    options |= {"logging_steps": 1, "save_strategy": "no", "report_to": [], "disable_tqdm": True}
-    return type(name, (deepspeed_alst.SequenceParallelMixin, plain) if "section" in case else (plain,), methods)(
-        model=model_of(case, 0),
-        args=config(folder, **options),
-        train_dataset=datasets.Dataset.from_list([{"prompt": prompt, **row}] * 8),
+    return {
+        "deepspeed": deepspeed_config,
+        "bf16": CUDA,
+        "optim": "sgd",
+        "per_device_train_batch_size": 1,
+        "max_steps": 100,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": [],
+        "disable_tqdm": True,
+    }
+
+
+def constant_collator(tokens):
+    """Returns a collator that always gives these tokens, labelled after the prompt."""
+    ids = torch.tensor([tokens])
+    labels = ids.index_fill(1, torch.arange(PROMPT), -100)
+    batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": labels}
+    return lambda rows: dict(batch)
+
+
+def trainer_of(case, folder):
+    name = case["trainer"]
+    vocabulary = case["shape"]["vocab_size"]
+    tokenizer = word_tokenizer(vocabulary)
+    length = case["length"] // 2 if name == "DPO" else case["length"]  # A pair shares the step's tokens.
+    generator = torch.Generator().manual_seed(0)
+    tokens, rejected_tokens = torch.randint(2, vocabulary, (2, length), generator=generator).tolist()
+    row = {"prompt": tokenizer.decode(tokens[:PROMPT])}
+    options = training_options(case)
+    frozen_model = model_of(case, seed=1)
+    if name == "DPO":
+        plain_class = trl.DPOTrainer
+        config_class = functools.partial(trl.DPOConfig, max_length=None)
+        arguments = {"ref_model": frozen_model}
+        row["chosen"] = f" {tokenizer.decode(tokens[PROMPT:-1])} "
+        row["rejected"] = f" {tokenizer.decode(rejected_tokens[PROMPT:-1])} "
+    elif name == "GKD":
+        plain_class = gkd.GKDTrainer
+        config_class = functools.partial(gkd.GKDConfig, lmbda=0.0, max_length=None)
+        arguments = {"teacher_model": frozen_model, "data_collator": constant_collator(tokens)}
+    else:
+        plain_class = trl.DistillationTrainer
+        config_class = trl.DistillationConfig
+        arguments = {"teacher_model": frozen_model}
+    bases = (deepspeed_alst.SequenceParallelMixin, plain_class) if "section" in case else (plain_class,)
+    # Sampling is the same work with the mixin and without, so the completion is given.
+    trainer_class = type(name, bases, {"_generate_single_turn": lambda *args, **kwargs: [tokens[PROMPT:]]})
+    return trainer_class(
+        model=model_of(case, seed=0),
+        args=config_class(folder, **options),
+        train_dataset=datasets.Dataset.from_list([row] * 8),
         processing_class=tokenizer,
         callbacks=[Meter(case)],
-        **given,
+        **arguments,
     )
 
 

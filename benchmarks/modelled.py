@@ -1,9 +1,13 @@
-"""`make model`: ours and the peer at Llama-8B's size on 8 H100s. Both run on the mock, and one ledger counts them."""
+"""`make model` estimates the step times of ours and of the peer for Llama-8B on 8 H100s.
+
+Both run on the mock. One ledger counts their work, and the card's published rates turn the counts into seconds.
+"""
 
 import gc
 import itertools
 from collections import defaultdict
 
+from common import LLAMA_8B, print_header, print_row
 from deepspeed.runtime.sequence_parallel import parallel_state_sp
 from measure import Contender, make_batch
 from real_models import real_config
@@ -15,77 +19,101 @@ from deepspeed_alst.planner.ledger import Counts, Ledger
 from mock_h100.card import card, join_job
 from mock_h100.values import SMALL, Values
 
-CONFIG, CARD, SIZE, LENGTHS = real_config("Llama-8B"), CARDS["H100"], 8, (1 << 15, 1 << 17, 1 << 20)
-SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
-ROOM = CARD.memory - 20 * GIB  # less ZeRO-3's share of weights, gradients and optimizer, and the reserve
+LAYERS = real_config("Llama-8B").num_hidden_layers
+CARD = CARDS["H100"]
+RANKS = 8
+LENGTHS = (1 << 15, 1 << 17, 1 << 20)
+# The 20 GiB are a rank's share of ZeRO-3's weights, gradients and optimizer states, and the reserve.
+ACTIVATION_MEMORY = CARD.memory - 20 * GIB
 OURS = {"kind": "ours", "section": {"activation_checkpointing": True, "keep_attention_output": True}}
 
 
 class StepLedger(Ledger):
-    """Also books fused attention and the all-to-all."""
+    """This ledger also counts the FLOPs of fused attention and the bytes of the all-to-all."""
 
     def run(self, operator, args, kwargs):
         name = operator.name()
         if "cudnn_attention" in name:
-            given = dict(zip((each.name for each in operator._schema.arguments), args, strict=False))
-            (_, heads, rows, dim), columns = given["query"].shape, given["key"].shape[2]
-            pairs = rows * (rows + 1) / 2 if given.get("is_causal") else rows * columns
-            direction, products = ("backward", 5) if name.endswith("backward") else ("forward", 2)
-            self.counts.flops[f"cudnn {direction}"] += 2 * products * pairs * heads * dim
+            self._count_attention(operator, args)
         elif "attention" in name:
             raise NotImplementedError(f"{name} would go uncounted.")
         if "alltoall" in name or "all_to_all" in name:
-            self.counts.sent[SIZE] += args[0].nbytes * (1 - 1 / SIZE)
-            self.counts.bytes_moved -= 2 * args[0].nbytes
+            self.counts.sent[RANKS] += args[0].nbytes * (1 - 1 / RANKS)
+            self.counts.bytes_moved -= 2 * args[0].nbytes  # The base class counts the call as a read and a write.
         return super().run(operator, args, kwargs)
+
+    def _count_attention(self, operator, args):
+        named = dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False))
+        _, heads, queries, dim = named["query"].shape
+        keys = named["key"].shape[2]
+        pairs = queries * (queries + 1) / 2 if named.get("is_causal") else queries * keys
+        direction = "backward" if operator.name().endswith("backward") else "forward"
+        gemms = 5 if direction == "backward" else 2
+        self.counts.flops[f"cudnn {direction}"] += 2 * gemms * pairs * heads * dim
+
+
+def ledger_of_step(case, layers, length, tiles):
+    case = {**case, "shape": LLAMA_8B, "layers": layers, "one_rank_of": RANKS}
+    # An earlier peer has left its groups behind, and has wrapped `sdpa`.
+    parallel_state_sp._SEQUENCE_PARALLEL_GROUP = parallel_state_sp._SEQUENCE_DATA_PARALLEL_GROUP = None
+    ALL_ATTENTION_FUNCTIONS["sdpa"] = sdpa_attention_forward
+    gc.collect()
+    contender = Contender(case)
+    contender.tiles |= tiles
+    contender.step(make_batch(case, 1024))  # A first step checks the model and tries the kernels.
+    with StepLedger("cuda") as ledger:
+        contender.step(make_batch(case, length))
+    return ledger
 
 
 def counted(case, length, tiles):
-    """Returns the counts of a forward and backward pass, and the peak of one layer. Two layers stand for all."""
-    ledgers = []
-    for layers in (1, 2):
-        shape = {name: getattr(CONFIG, name) for name in SIZES}
-        whole = {**case, "shape": shape, "layers": layers, "one_rank_of": SIZE}
-        parallel_state_sp._SEQUENCE_PARALLEL_GROUP = parallel_state_sp._SEQUENCE_DATA_PARALLEL_GROUP = None
-        ALL_ATTENTION_FUNCTIONS["sdpa"] = sdpa_attention_forward  # The last peer has wrapped it.
-        gc.collect()
-        contender = Contender(whole)
-        contender.tiles |= tiles
-        contender.step(make_batch(whole, 1024))  # A first step checks the model and tries the kernels.
-        with StepLedger("cuda") as ledger:
-            contender.step(make_batch(whole, length))
-        ledgers.append(ledger)
-    one, two = (ledger.total() for ledger in ledgers)
-    more = CONFIG.num_hidden_layers - 1
-    return Counts().add(one, 1 - more).add(two, more), ledgers[0].peak
+    """Returns the counts of the whole model's forward and backward pass, and the peak of a model with one layer.
+
+    Models with one and two layers run, and their difference stands for each further layer.
+    """
+    one_layer = ledger_of_step(case, 1, length, tiles)
+    two_layers = ledger_of_step(case, 2, length, tiles)
+    further_layers = LAYERS - 1
+    counts = Counts().add(one_layer.total(), 1 - further_layers).add(two_layers.total(), further_layers)
+    return counts, one_layer.peak
 
 
 def seconds(counts, backend):
-    """Attention's work is priced at this back end's rates."""
+    """Returns the time of the counted work, with attention at this back end's rates."""
     priced = Counts().add(counts)
     priced.flops = defaultdict(float, {name.replace("cudnn", backend): count for name, count in counts.flops.items()})
-    return sum(CARD.seconds(priced, SIZE).values())
+    return sum(CARD.seconds(priced, RANKS).values())
 
 
 def best_peer(length, keep):
-    """Returns its counts at the fastest tile sizes that fit beside offloaded checkpoints."""
-    tilings = ({"mlp": mlp, "loss": loss} for mlp, loss in itertools.product((None, 16384), (4096, 16384)))
-    found = [counted({"kind": "peer", "keep": keep}, length, tiles) for tiles in tilings]
-    return min((counts for counts, peak in found if peak < ROOM), key=lambda counts: seconds(counts, "cudnn"))
+    """Returns the peer's counts at the fastest tile sizes that fit beside offloaded checkpoints."""
+    fitting = []
+    for mlp_tile, loss_tile in itertools.product((None, 16384), (4096, 16384)):
+        counts, peak = counted({"kind": "peer", "keep": keep}, length, {"mlp": mlp_tile, "loss": loss_tile})
+        if peak < ACTIVATION_MEMORY:
+            fitting.append(counts)
+    return min(fitting, key=lambda counts: seconds(counts, "cudnn"))
 
 
 def main():
-    join_job(SIZE)
-    card().total_bytes = 400 * GIB  # The ledger tells which tiles fit.
-    print("\n| Tokens | Kernel | Peer, s | Ours, s | Speed | Peer keeping attention, s | Launches: peer, ours |")
-    print("|---|---|---|---|---|---|---|")
+    join_job(RANKS)
+    card().total_bytes = 400 * GIB  # Nothing then runs out of memory, and the ledger tells which tiles would fit.
+    print_header("Tokens", "Kernel", "Peer, s", "Ours, s", "Speed", "Peer keeping attention, s", "Launches: peer, ours")
     for length in LENGTHS:
         with Values(SMALL):
-            steps = best_peer(length, False), counted(OURS, length, {})[0], best_peer(length, True)
+            peer = best_peer(length, keep=False)
+            ours, _ = counted(OURS, length, tiles={})
+            keeping_peer = best_peer(length, keep=True)
         for backend in ("cudnn", "flash_attention_3"):
-            peer, ours, keeping = (seconds(counts, backend) for counts in steps)
-            cells = f"{length:,}", backend, f"{peer:.3g}", f"{ours:.3g}", f"{peer / ours:.2f}", f"{keeping:.3g}"
-            print(f"| {' | '.join(cells)} | {steps[0].launches:,.0f}, {steps[1].launches:,.0f} |", flush=True)
+            print_row(
+                f"{length:,}",
+                backend,
+                f"{seconds(peer, backend):.3g}",
+                f"{seconds(ours, backend):.3g}",
+                f"{seconds(peer, backend) / seconds(ours, backend):.2f}",
+                f"{seconds(keeping_peer, backend):.3g}",
+                f"{peer.launches:,.0f}, {ours.launches:,.0f}",
+            )
 
 
 if __name__ == "__main__":

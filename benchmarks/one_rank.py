@@ -1,4 +1,4 @@
-"""One rank of a larger job, in a process of its own. It does that rank's compute, and no communication."""
+"""Lets one process stand for one rank of a larger job. It does that rank's compute, and no communication."""
 
 import deepspeed
 import torch
@@ -14,7 +14,7 @@ def join_fake_world(size):
 
 
 def exchange_with_itself():
-    """Have every all-to-all return what it sends, so that values stay finite and look like real ones."""
+    """Makes every all-to-all return what it sends, so that values stay finite and look like real ones."""
 
     def all_to_all_single(output, input, **options):
         output.copy_(input)
@@ -26,11 +26,13 @@ def exchange_with_itself():
         for rank, part in enumerate(tensor_list):  # The peer gathers its positions, which must stay one document's.
             part.copy_(tensor + rank * tensor.shape[1] if tensor.dim() == 2 else tensor)
 
-    deepspeed.comm.comm.cdb.all_to_all_single, deepspeed.comm.comm.cdb.all_gather = all_to_all_single, all_gather
+    backend = deepspeed.comm.comm.cdb
+    backend.all_to_all_single = all_to_all_single
+    backend.all_gather = all_gather
 
 
 def drop_finished_gradients(model):
-    """As ZeRO does, once it has reduced them."""
+    """Frees each weight's gradient as soon as it is complete, as ZeRO does after reducing it."""
 
     def drop(param):
         if getattr(param, "ds_grad_is_ready", True):

@@ -1,6 +1,7 @@
-"""DeepSpeed's `ulysses_sp` module, set up as its tutorial describes, with the choices that make it fastest."""
+"""Sets up the peer, DeepSpeed's `ulysses_sp` module, as its tutorial describes and with its fastest choices."""
 
 import functools
+import math
 import warnings
 
 import torch
@@ -12,16 +13,19 @@ from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_availa
 
 
 def patch_peer(model, size, tiles, recompute=True, keep=False):
-    """Returns the mpu. `tiles` has the tokens of an "mlp" tile, or None for no tiling, and of a "loss" tile.
+    """Makes the model run on the peer, and returns the mpu.
 
-    It is read at each step. With `keep`, selective checkpointing saves attention's output, which the module cannot.
+    `tiles` is read at each step. It has the tokens of a "loss" tile, and of an "mlp" tile or None for no tiling. With
+    `keep`, selective checkpointing saves attention's output, which the peer alone cannot do.
     """
     attention = model.config._attn_implementation
     mpu = ulysses_sp.UlyssesSPAttentionHF.register_with_transformers(model, attention, size, 1)
     if recompute:
-        saving = {"context_fn": functools.partial(create_selective_checkpoint_contexts, _save_attention)}
+        options = {"use_reentrant": False}
+        if keep:
+            options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, _save_attention)
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            model.gradient_checkpointing_enable({"use_reentrant": False, **(saving if keep else {})})
+            model.gradient_checkpointing_enable(options)
     for layer in model.model.layers:
         layer.mlp.forward = functools.partial(_tiled_mlp, layer.mlp, tiles)
     model.forward = functools.partial(_tiled_loss, model, tiles)
@@ -29,25 +33,30 @@ def patch_peer(model, size, tiles, recompute=True, keep=False):
 
 
 def best_attention():
-    """The peer's fastest attention on this machine, by the name that transformers gives it."""
+    """Returns the peer's fastest attention on this machine, by the name that transformers gives it."""
     major = torch.cuda.get_device_capability()[0] if torch.cuda.is_available() else 0
-    available = {
-        "flash_attention_3": major == 9 and is_flash_attn_3_available(),
-        "flash_attention_4": major in (9, 10) and is_flash_attn_4_available(),
-        "flash_attention_2": major not in (0, 9, 10) and is_flash_attn_2_available(),
-    }
-    return next((name for name, there in available.items() if there), "sdpa")  # On those two, `sdpa` takes cuDNN.
+    if major == 9 and is_flash_attn_3_available():
+        return "flash_attention_3"
+    if major in (9, 10) and is_flash_attn_4_available():
+        return "flash_attention_4"
+    # On Hopper and Blackwell, `sdpa` takes cuDNN, which is faster than FlashAttention-2.
+    if major not in (0, 9, 10) and is_flash_attn_2_available():
+        return "flash_attention_2"
+    return "sdpa"
 
 
 def peer_loss(engine, batch):
-    """The mean loss of a whole batch, with this rank's share of the gradient."""
+    """Returns the mean loss of a whole batch, with this rank's share of the gradient."""
     targets = F.pad(batch["labels"][:, 1:], (0, 1), value=-100)
-    parts = batch["input_ids"], batch["position_ids"], targets
-    share = engine(*(part.chunk(dist.get_world_size(), 1)[dist.get_rank()].contiguous() for part in parts))
-    share = share / (targets.numel() - 1)
+    summed_loss = engine(_shard(batch["input_ids"]), _shard(batch["position_ids"]), _shard(targets))
+    share = summed_loss / (targets.numel() - 1)
     total = share.detach().clone()
     dist.all_reduce(total)
     return total + (share - share.detach())
+
+
+def _shard(rows):
+    return rows.chunk(dist.get_world_size(), 1)[dist.get_rank()].contiguous()
 
 
 def _save_attention(context, operator, *args, **kwargs):
@@ -58,7 +67,7 @@ def _save_attention(context, operator, *args, **kwargs):
 def _tiled_mlp(self, tiles, x):
     if tiles["mlp"] is None:
         return type(self).forward(self, x)
-    count = -(-x.shape[1] // tiles["mlp"])
+    count = math.ceil(x.shape[1] / tiles["mlp"])
     return ulysses_sp.TiledMLP.apply(type(self).forward, self, x, count, list(self.parameters()))
 
 
@@ -67,7 +76,7 @@ def _tiled_loss(self, tiles, input_ids, position_ids, targets):
         return F.cross_entropy(model.lm_head(hidden).float(), targets, reduction="sum")
 
     hidden = self.model(input_ids=input_ids, position_ids=position_ids, use_cache=False).last_hidden_state
-    count = -(-hidden.shape[1] // tiles["loss"])
+    count = math.ceil(hidden.shape[1] / tiles["loss"])
     return ulysses_sp.TiledFusedLogitsLoss.apply(
         summed, self, hidden, targets, None, count, [self.lm_head.weight], "sum"
     )

@@ -1,4 +1,4 @@
-"""The configs of published models, by the sizes that differ from transformers' defaults for their families."""
+"""Builds the configs of published models, from the sizes that differ from transformers' defaults for each family."""
 
 from pathlib import Path
 

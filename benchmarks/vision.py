@@ -1,21 +1,20 @@
-"""A model shaped like Qwen3-VL on a row of many images, beside plain transformers on the same cores."""
+"""Measures a model like Qwen3-VL on a row of many images, beside plain transformers on the same cores."""
 
-import torch
-from table import beside_plain
+from beside_plain import beside_plain
+from common import CUDA, llama_shape
 
-CUDA = torch.cuda.is_available()
-TEXT = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim", "vocab_size")
-TOWER = ("hidden_size", "intermediate_size", "num_heads", "out_hidden_size")
-# Qwen3-VL-8B's widths, and about a 32nd of them. The tower has that model's 27 layers.
-SIZES = (
-    ((4096, 12288, 32, 8, 128, 18992), (1152, 4304, 16, 4096))
-    if CUDA
-    else ((128, 384, 2, 1, 64, 4748), (64, 224, 1, 128))
-)
+# These are Qwen3-VL-8B's widths, and about a 32nd of them. The vision encoder always has that model's 27 layers.
+QWEN3_VL_8B = {
+    "shape": {**llama_shape(hidden=4096, intermediate=12288, heads=32, kv_heads=8, vocabulary=18992), "head_dim": 128},
+    "tower": {"hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16, "out_hidden_size": 4096},
+}
+NARROW = {
+    "shape": {**llama_shape(hidden=128, intermediate=384, heads=2, kv_heads=1, vocabulary=4748), "head_dim": 64},
+    "tower": {"hidden_size": 64, "intermediate_size": 224, "num_heads": 1, "out_hidden_size": 128},
+}
 BASE = {
     "family": "qwen3_vl",
-    "shape": dict(zip(TEXT, SIZES[0], strict=True)),
-    "tower": dict(zip(TOWER, SIZES[1], strict=True)),
+    **(QWEN3_VL_8B if CUDA else NARROW),
     "layers": 4 if CUDA else 32,
     "length": 32768 if CUDA else 2048,
     "zero": {"reduce_bucket_size": 500_000},

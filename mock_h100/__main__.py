@@ -9,58 +9,77 @@ from pathlib import Path
 
 SOURCES = Path(__file__).with_name("native")
 BUILT = Path(sys.prefix) / "mock_h100"
+DRIVER = BUILT / "libcuda.so.1"  # This one library also stands in for all of `LIBRARIES`.
+NVML = BUILT / "libnvidia-ml.so.1"
 PACKAGES = Path(sysconfig.get_path("purelib"))
 LIBRARIES = ("libcudart.so.13", "libcublas.so.13", "libcublasLt.so.13", "libcudnn.so.9", "libnccl.so.2")
 
 
-def find(name: str) -> Path:
-    found = next((PACKAGES / "nvidia").rglob(name), None)
-    if found is None:
+def nvidia_file(name: str) -> Path:
+    """Returns a header or a library from NVIDIA's wheels, which a CUDA build of torch installs."""
+    path = next((PACKAGES / "nvidia").rglob(name), None)
+    if path is None:
         sys.exit(f"{name} is not installed. The mock needs a CUDA 13 build of torch: run `make test-cuda`.")
-    return found
+    return path
 
 
-def defined_in(header: str, macro: str) -> int:
-    return int(re.findall(rf"#define\s+{macro}\s+(\d+)", find(header).read_text())[0])
+def macro_value(header: str, macro: str) -> int:
+    return int(re.findall(rf"#define\s+{macro}\s+(\d+)", nvidia_file(header).read_text())[0])
 
 
 def functions_of(binary: Path, *options: str) -> set[str]:
+    """Returns the names of the functions that a binary defines. `options` are those of `nm`."""
     listing = subprocess.check_output(["nm", "--defined-only", *options, binary], text=True)
     return set(re.findall(r" [TW] (\w+)", listing))
 
 
+def compiler_command() -> list[str]:
+    """Returns the start of a gcc command. The mock reports the versions of the installed cuDNN and NCCL."""
+    major, minor, patch = (macro_value("cudnn_version.h", f"CUDNN_{part}") for part in ("MAJOR", "MINOR", "PATCHLEVEL"))
+    command = ["gcc", "-O1", "-Wall", "-Werror", "-fPIC", "-shared"]
+    command.append(f"-I{nvidia_file('cuda.h').parent}")
+    command.append(f"-I{PACKAGES / 'triton/backends/nvidia/include'}")  # Triton has the headers under crt/.
+    command.append(f"-DCUDNN_RELEASE={10000 * major + 100 * minor + patch}")
+    command.append(f"-DNCCL_RELEASE={macro_value('nccl.h', 'NCCL_VERSION_CODE')}")
+    return command
+
+
+def cuda_function_names() -> set[str]:
+    """Returns the names of all functions of CUDA's driver and of `LIBRARIES`."""
+    names = set(re.findall(r"\bcu[A-Z]\w+", nvidia_file("cuda.h").read_text()))
+    for library in LIBRARIES:
+        exported = functions_of(nvidia_file(library), "-D")
+        names |= {name for name in exported if re.match("(__)?(cuda|cublas|cudnn|nccl)", name)}
+    return names
+
+
 def build() -> None:
-    """Every function of CUDA's libraries that `native/` does not define gets a body that returns success."""
+    """Builds the mock. Every function of CUDA's libraries that `native/` does not define only returns success."""
     BUILT.mkdir(exist_ok=True)
-    major, minor, patch = (defined_in("cudnn_version.h", f"CUDNN_{part}") for part in ("MAJOR", "MINOR", "PATCHLEVEL"))
-    compiler = ["gcc", "-O1", "-Wall", "-Werror", "-fPIC", "-shared", f"-I{find('cuda.h').parent}"]
-    compiler.append(f"-I{PACKAGES / 'triton/backends/nvidia/include'}")  # It has the headers under crt/.
-    compiler.append(f"-DCUDNN_RELEASE={10000 * major + 100 * minor + patch}")
-    compiler.append(f"-DNCCL_RELEASE={defined_in('nccl.h', 'NCCL_VERSION_CODE')}")
-    sources, driver = [path for path in SOURCES.glob("*.c") if path.name != "nvml.c"], BUILT / "libcuda.so.1"
-    subprocess.run([*compiler, *sources, "-o", driver], check=True)
+    compiler = compiler_command()
+    sources = [path for path in SOURCES.glob("*.c") if path.name != "nvml.c"]
+    subprocess.run([*compiler, *sources, "-o", DRIVER], check=True)  # This first build shows what `native/` defines.
 
-    names = {name for library in LIBRARIES for name in functions_of(find(library), "-D")}
-    names = {name for name in names if re.match("(__)?(cuda|cublas|cudnn|nccl)", name)}
-    names |= set(re.findall(r"\bcu[A-Z]\w+", find("cuda.h").read_text()))
-    rest = BUILT / "rest.c"
-    rest.write_text("".join(f"int {name}(void) {{ return 0; }}\n" for name in sorted(names - functions_of(driver))))
-    subprocess.run([*compiler, *sources, rest, f"-Wl,-soname,{driver.name}", "-o", driver], check=True)
+    stubs = BUILT / "rest.c"
+    undefined = sorted(cuda_function_names() - functions_of(DRIVER))
+    stubs.write_text("".join(f"int {name}(void) {{ return 0; }}\n" for name in undefined))
+    subprocess.run([*compiler, *sources, stubs, f"-Wl,-soname,{DRIVER.name}", "-o", DRIVER], check=True)
     (BUILT / "libcuda.so").unlink(missing_ok=True)
-    (BUILT / "libcuda.so").symlink_to(driver.name)  # Triton links against this name.
-    subprocess.run([*compiler, SOURCES / "nvml.c", "-Wl,-soname,libnvidia-ml.so.1", "-o", _nvml()], check=True)
+    (BUILT / "libcuda.so").symlink_to(DRIVER.name)  # Triton links against this name.
+    subprocess.run([*compiler, SOURCES / "nvml.c", f"-Wl,-soname,{NVML.name}", "-o", NVML], check=True)
 
 
-def _nvml() -> Path:
-    return BUILT / "libnvidia-ml.so.1"
+def is_up_to_date() -> bool:
+    """Tells whether the last file that `build` writes is newer than all that it depends on."""
+    inputs = [*SOURCES.iterdir(), Path(__file__), nvidia_file("nccl.h")]
+    return NVML.exists() and NVML.stat().st_mtime >= max(path.stat().st_mtime for path in inputs)
 
 
 def main() -> None:
-    newest = max(path.stat().st_mtime for path in (*SOURCES.iterdir(), Path(__file__), find("nccl.h")))
-    if not _nvml().exists() or _nvml().stat().st_mtime < newest:
+    if not is_up_to_date():
         build()
     variables = {
-        "LD_PRELOAD": f"{BUILT / 'libcuda.so.1'}:{_nvml()}",
+        "LD_PRELOAD": f"{DRIVER}:{NVML}",
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         "PYTHONPATH": str(SOURCES.parent.parent),
         "DS_ACCELERATOR": "cuda",

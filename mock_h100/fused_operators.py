@@ -1,6 +1,7 @@
 """Plain fp32 versions of the operators that torch has for CUDA only. Their arguments follow the operators' schemas."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,39 +10,46 @@ from torch import Tensor
 aten = torch.ops.aten
 
 
-def _scores(q: Tensor, k: Tensor, scale: float, visible: Tensor, bias: Tensor | None) -> Tensor:
-    """Tensors are `[..., heads, tokens, dim]`."""
-    scores = q.float() @ _for_each_query_head(k, q).mT * scale
-    if bias is not None:
-        scores = scores + bias
-    return scores.masked_fill(~visible, -torch.inf)
-
-
 def _for_each_query_head(part: Tensor, q: Tensor) -> Tensor:
     return part.float().repeat_interleave(q.shape[-3] // part.shape[-3], -3)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, *scoring: Any) -> tuple[Tensor, Tensor]:
-    scores = _scores(q, k, *scoring)
-    return scores.softmax(-1) @ _for_each_query_head(v, q), scores.logsumexp(-1)
+@dataclass
+class _Attention:
+    """Computes attention with this scale, mask and bias on `[..., heads, tokens, dim]` tensors."""
 
+    scale: float
+    visible: Tensor
+    bias: Tensor | None = None
 
-def _attend_backward(grad: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, *scoring: Any) -> Any:
-    """Like the real kernels, it trusts the `out` and `lse` that it is given."""
-    weights, grad = (_scores(q, k, *scoring) - lse[..., None]).exp(), grad.float()
-    delta = (grad * out).sum(-1, keepdim=True)
-    score_grads = weights * (grad @ _for_each_query_head(v, q).mT - delta) * scoring[0]
-    dk, dv = (part.unflatten(-3, (k.shape[-3], -1)).sum(-3) for part in (score_grads.mT @ q.float(), weights.mT @ grad))
-    return score_grads @ _for_each_query_head(k, q), dk, dv
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        scores = self._scores(q, k)
+        return scores.softmax(-1) @ _for_each_query_head(v, q), scores.logsumexp(-1)
+
+    def backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor) -> tuple[Tensor, ...]:
+        """Returns the gradients of q, k and v. Like the real kernels, it trusts the given `out` and `lse`."""
+        grad = grad.float()
+        weights = (self._scores(q, k) - lse[..., None]).exp()
+        delta = (grad * out).sum(-1, keepdim=True)
+        dscores = weights * (grad @ _for_each_query_head(v, q).mT - delta) * self.scale
+        dk, dv = (part.unflatten(-3, (k.shape[-3], -1)).sum(-3) for part in (dscores.mT @ q.float(), weights.mT @ grad))
+        return dscores @ _for_each_query_head(k, q), dk, dv
+
+    def _scores(self, q: Tensor, k: Tensor) -> Tensor:
+        scores = q.float() @ _for_each_query_head(k, q).mT * self.scale
+        if self.bias is not None:
+            scores = scores + self.bias
+        return scores.masked_fill(~self.visible, -torch.inf)
 
 
 def _top_left(rows: int, columns: int, causal: Any) -> Tensor:
+    """Returns the mask of cuDNN and of memory-efficient attention, whose diagonal starts at the top left."""
     visible = torch.ones(rows, columns, dtype=torch.bool)
     return visible.tril() if causal else visible
 
 
 def _documents(query_edges: Tensor, key_edges: Tensor, causal: bool, window: int | None) -> Tensor:
-    """Flash attention lines each document's last query up with its last key."""
+    """Returns FlashAttention's mask, which lines each document's last query up with its last key."""
     blocks = []
     for rows, columns in zip(query_edges.diff().tolist(), key_edges.diff().tolist(), strict=True):
         block = torch.ones(rows, columns, dtype=torch.bool)
@@ -61,14 +69,14 @@ def _swapped(*parts: Tensor) -> list[Tensor]:
 def _flash(q: Tensor, k: Tensor, v: Tensor, *args: Any, scale: float, **options: Any) -> Any:
     query_edges, key_edges, _, _, _, causal, *_ = args
     visible = _documents(query_edges, key_edges, causal, options.get("window_size_left"))
-    out, lse = _attend(*_swapped(q, k, v), scale, visible, None)
+    out, lse = _Attention(scale, visible).forward(*_swapped(q, k, v))
     return out.transpose(-3, -2), lse
 
 
 def _flash_backward(*args: Any, scale: float, **options: Any) -> Any:
     grad, q, k, v, out, lse, query_edges, key_edges, _, _, _, causal, *_ = args
     visible = _documents(query_edges, key_edges, causal, options.get("window_size_left"))
-    return _swapped(*_attend_backward(*_swapped(grad, out), lse, *_swapped(q, k, v), scale, visible, None))
+    return _swapped(*_Attention(scale, visible).backward(*_swapped(grad, q, k, v, out), lse))
 
 
 def _cudnn(
@@ -81,26 +89,28 @@ def _cudnn(
     causal: bool = False,
     scale: Any = None,
 ) -> Any:
-    out, lse = _attend(q, k, v, scale or q.shape[3] ** -0.5, _top_left(q.shape[2], k.shape[2], causal), bias)
+    attention = _Attention(scale or q.shape[3] ** -0.5, _top_left(q.shape[2], k.shape[2], causal), bias)
+    out, lse = attention.forward(q, k, v)
     return out, lse[..., None]
 
 
 def _cudnn_backward(*args: Any, scale: float | None = None) -> Any:
     grad, q, k, v, out, lse, _, _, bias, _, _, rows, columns, _, causal = args
-    scoring = scale or q.shape[3] ** -0.5, _top_left(rows, columns, causal), bias
-    return _attend_backward(grad, out, lse[..., 0], q, k, v, *scoring)
+    attention = _Attention(scale or q.shape[3] ** -0.5, _top_left(rows, columns, causal), bias)
+    return attention.backward(grad, q, k, v, out, lse[..., 0])
 
 
 def _efficient(*args: Any, scale: float) -> Any:
     q, k, v, bias, _, _, _, _, _, causal, *_ = args
-    out, lse = _attend(*_swapped(q, k, v), scale, _top_left(q.shape[1], k.shape[1], causal), bias)
+    attention = _Attention(scale, _top_left(q.shape[1], k.shape[1], causal), bias)
+    out, lse = attention.forward(*_swapped(q, k, v))
     return out.transpose(-3, -2), torch.nn.functional.pad(lse, (0, -lse.shape[-1] % 32))
 
 
 def _efficient_backward(*args: Any, scale: float) -> Any:
     grad, q, k, v, bias, out, _, _, rows, columns, lse, _, _, _, causal, *_ = args
-    scoring = scale, _top_left(rows, columns, causal), bias
-    return _swapped(*_attend_backward(*_swapped(grad, out), lse[..., :rows], *_swapped(q, k, v), *scoring))
+    attention = _Attention(scale, _top_left(rows, columns, causal), bias)
+    return _swapped(*attention.backward(*_swapped(grad, q, k, v, out), lse[..., :rows]))
 
 
 def _rms_norm(inputs: Tensor, shape: Any, weight: Tensor, eps: float) -> Any:
@@ -109,13 +119,14 @@ def _rms_norm(inputs: Tensor, shape: Any, weight: Tensor, eps: float) -> Any:
 
 
 def _rms_norm_backward(grad: Tensor, inputs: Tensor, shape: Any, inverse: Tensor, weight: Tensor, wanted: Any) -> Any:
-    normed, scaled = inputs * inverse, grad.float() * weight
+    normed = inputs * inverse
+    scaled = grad.float() * weight
     inputs_grad = (scaled - normed * (scaled * normed).mean(-1, keepdim=True)) * inverse
     return inputs_grad, (grad * normed).reshape(-1, *shape).sum(0)
 
 
 def _histogram(values: Tensor, *args: Any) -> Tensor:
-    return torch.histc(values.float(), *args).to(values.dtype)  # The CPU's takes no integers.
+    return torch.histc(values.float(), *args).to(values.dtype)  # The CPU's version takes no integers.
 
 
 ON_CPU: dict[Any, Callable[..., Any]] = {

@@ -1,4 +1,4 @@
-"""Choosing which of the installed kernel packages a process sees."""
+"""Chooses which of the installed kernel packages a process sees."""
 
 import site
 import sys
@@ -12,7 +12,10 @@ def hide(*names: str) -> None:
 
 
 def show_flash_attention_4() -> None:
-    """It is installed apart, as torch and flash-linear-attention take other kernels where they find its compiler."""
+    """Makes flash-attn-4 importable.
+
+    It is installed apart, because torch and flash-linear-attention take other kernels where they find its compiler.
+    """
     site.addsitedir(f"{sys.prefix}/flash-attn-4")
 
 
@@ -21,5 +24,6 @@ def import_mamba_without_its_extension() -> None:
     spec = find_spec("mamba_ssm")
     assert spec and spec.submodule_search_locations
     package = types.ModuleType("mamba_ssm")
-    package.__spec__, package.__path__ = spec, list(spec.submodule_search_locations)
+    package.__spec__ = spec
+    package.__path__ = list(spec.submodule_search_locations)
     sys.modules["mamba_ssm"] = package

@@ -1,4 +1,4 @@
-"""Giving tensors on the mock their values: each operator runs its CUDA host code, and is then computed on the CPU."""
+"""Gives tensors on the mock their values: each operator runs its CUDA host code, and is then computed on the CPU."""
 
 import functools
 import math
@@ -12,18 +12,43 @@ from torch.utils._pytree import tree_map
 from mock_h100.card import card
 from mock_h100.fused_operators import ON_CPU
 
-SMALL = 1 << 21  # entries; enough for the trials of kernels, the checks of a model and all scalars
-_HUGE_ON_HOST = 1 << 22
-# These write no values, or the mock's copies write them.
-_LEFT_ALONE = ("empty", "record_stream", "_local_scalar_dense", "is_pinned", "set_", "resize", "_unsafe_view")
-_LEFT_ALONE += ("is_same_size", "detach", "lift_fresh")
-# Their host code reads what a kernel wrote, or calls a library that is not mocked.
-_ONLY_ON_CPU = ("nonzero", "unique", "masked_select", "bincount", "linalg", "triangular", "convolution", "histc")
-_ONLY_ON_CPU += ("embedding_dense_backward", "repeat_interleave", "equal", "multinomial", "_grouped_mm", "::prod")
+SMALL = 1 << 21  # This many entries are enough for the trials of kernels, the checks of a model and all scalars.
+_HUGE_ON_HOST = 1 << 22  # entries
+# Operators with one of these in their names write no values, or the mock's copies write their values.
+_LEFT_ALONE = (
+    "empty",
+    "record_stream",
+    "_local_scalar_dense",
+    "is_pinned",
+    "set_",
+    "resize",
+    "_unsafe_view",
+    "is_same_size",
+    "detach",
+    "lift_fresh",
+)
+# The CUDA host code of operators with one of these in their names reads what a kernel wrote, or calls a library that
+# is not mocked.
+_ONLY_ON_CPU = (
+    "nonzero",
+    "unique",
+    "masked_select",
+    "bincount",
+    "linalg",
+    "triangular",
+    "convolution",
+    "histc",
+    "embedding_dense_backward",
+    "repeat_interleave",
+    "equal",
+    "multinomial",
+    "_grouped_mm",
+    "::prod",
+)
 
 
 class Values(TorchDispatchMode):
-    """Computes the operators whose tensors have at most `limit` entries.
+    """Inside this mode, the CPU computes each CUDA operator whose tensors have at most `limit` entries.
 
     Small results of the other operators are zero, so that what the host reads back is finite and alike in every run.
     With a limit, huge tensors in host memory are not written either, as an offloaded optimizer would fill the machine.
@@ -33,11 +58,12 @@ class Values(TorchDispatchMode):
         super().__init__()
         self._limit = limit
         card().copy_limit = int(min(8 * limit, 2**40))
-        Tensor.__repr__ = _described  # type: ignore[method-assign,assignment]
+        Tensor.__repr__ = _repr_without_values  # type: ignore[method-assign,assignment]
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, operator.name()
-        if "empty" in name and self._limit < math.inf:  # A Triton kernel may be all that writes it.
+        kwargs = kwargs or {}
+        has_limit = self._limit < math.inf
+        if has_limit and "empty" in operator.name():  # A Triton kernel may be all that ever writes the result.
             return self._zeroed(operator(*args, **kwargs))
         if _writes_no_values(operator):
             return operator(*args, **kwargs)
@@ -47,13 +73,18 @@ class Values(TorchDispatchMode):
         devices.update(tensor.device.type for tensor in tensors)
         if "meta" in devices:
             return operator(*args, **kwargs)
-        if self._limit < math.inf and (result := _unwritten_on_host(operator, args, kwargs, devices)) is not None:
-            return result
+        if has_limit:
+            result = _unwritten_on_host(operator, args, kwargs, tensors, devices)
+            if result is not None:
+                return result
         if "cuda" not in devices:
             return operator(*args, **kwargs)
+        return self._on_card(operator, args, kwargs, tensors)
 
+    def _on_card(self, operator: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+        name = operator.name()
         is_small = all(map(self._is_small, tensors))
-        indexes_by_mask = "index" in name and any(each.dtype == torch.bool and each.is_cuda for each in tensors[1:])
+        indexes_by_mask = "index" in name and any(index.dtype == torch.bool and index.is_cuda for index in tensors[1:])
         if is_small and (indexes_by_mask or any(part in name for part in _ONLY_ON_CPU)):
             result = _on_cpu(operator, args, kwargs)
             if operator._schema.is_mutable:
@@ -65,12 +96,15 @@ class Values(TorchDispatchMode):
             return self._zeroed(_shaped_like_result(operator, args, kwargs, "cuda"))
         if operator._schema.is_mutable:
             return self._in_place(operator, args, kwargs, is_small)
+        return self._out_of_place(operator, args, kwargs, is_small)
 
+    def _out_of_place(self, operator: Any, args: Any, kwargs: Any, is_small: bool) -> Any:
         result = operator(*args, **kwargs)
-        outputs = [leaf for leaf in _leaves([result]) if isinstance(leaf, Tensor)]
-        if not (is_small and all(map(self._is_small, outputs))):
+        outputs = _leaves([result])
+        if not is_small or not all(self._is_small(output) for output in outputs if isinstance(output, Tensor)):
             return self._zeroed(result)
-        for output, value in zip(_leaves([result]), _leaves([_on_cpu(operator, args, kwargs)]), strict=False):
+        values = _leaves([_on_cpu(operator, args, kwargs)])
+        for output, value in zip(outputs, values, strict=False):
             if isinstance(output, Tensor) and value is not None and output.numel():
                 _as_cpu(output).copy_(value)
         return result
@@ -99,8 +133,11 @@ class Values(TorchDispatchMode):
         return result
 
 
-def _described(tensor: Tensor, real_repr: Any = Tensor.__repr__, **options: Any) -> str:
-    """DeepSpeed formats weights for log lines that it never prints, and torch turns this mode off to format them."""
+def _repr_without_values(tensor: Tensor, real_repr: Any = Tensor.__repr__, **options: Any) -> str:
+    """Formats a CUDA tensor by its shape alone.
+
+    DeepSpeed formats weights for log lines that it never prints, and torch turns dispatch modes off to format them.
+    """
     return f"tensor of shape {list(tensor.shape)}" if tensor.is_cuda else real_repr(tensor, **options)
 
 
@@ -112,23 +149,24 @@ def _writes_no_values(operator: Any) -> bool:
 
 def _leaves(values: Any) -> list[Any]:
     """Flattens lists and tuples, several times as fast as torch's `tree_leaves`."""
-    found = []
+    leaves = []
     for value in values:
         if isinstance(value, list | tuple):
-            found += _leaves(value)
+            leaves += _leaves(value)
         else:
-            found.append(value)
-    return found
+            leaves.append(value)
+    return leaves
 
 
 def _masks_as_positions(indices: Any) -> list[Any]:
-    found = []
+    """Replaces each boolean mask among the indices by the positions of its true entries, one tensor a dimension."""
+    converted = []
     for index in indices:
         if index is not None and index.dtype == torch.bool:
-            found += [positions.cuda() for positions in _as_cpu(index).nonzero().T.contiguous()]
+            converted += [positions.cuda() for positions in _as_cpu(index).nonzero().T.contiguous()]
         else:
-            found.append(index)
-    return found
+            converted.append(index)
+    return converted
 
 
 def _as_cpu(value: Any) -> Any:
@@ -140,9 +178,9 @@ def _as_cpu(value: Any) -> Any:
     storage = value.untyped_storage()
     if not storage.nbytes():
         return torch.empty(value.shape, dtype=value.dtype, device="cpu")
-    same = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), torch.device("cpu"), storage.nbytes())
+    alias = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), torch.device("cpu"), storage.nbytes())
     empty = torch.empty(0, dtype=value.dtype, device="cpu")
-    return empty.set_(same, value.storage_offset(), value.shape, value.stride())
+    return empty.set_(alias, value.storage_offset(), value.shape, value.stride())
 
 
 def _on_cpu(operator: Any, args: Any, kwargs: Any) -> Any:
@@ -152,17 +190,19 @@ def _on_cpu(operator: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _written_by(operator: Any, args: Any, kwargs: Any) -> list[Tensor]:
-    given = dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False)) | kwargs
-    names = [each.name for each in operator._schema.arguments if each.alias_info and each.alias_info.is_write]
-    return [leaf for leaf in _leaves([given.get(name) for name in names]) if isinstance(leaf, Tensor)]
+    """Returns the tensors among the arguments that the operator writes."""
+    parameters = operator._schema.arguments
+    named = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
+    written = [named.get(param.name) for param in parameters if param.alias_info and param.alias_info.is_write]
+    return [leaf for leaf in _leaves(written) if isinstance(leaf, Tensor)]
 
 
-def _unwritten_on_host(operator: Any, args: Any, kwargs: Any, devices: set[str]) -> Any:
+def _unwritten_on_host(operator: Any, args: Any, kwargs: Any, tensors: list[Tensor], devices: set[str]) -> Any:
     """Returns uninitialized results for an operator on huge floating-point tensors in host memory, or else None."""
-    tensors = [leaf for leaf in _leaves((*args, *kwargs.values())) if isinstance(leaf, Tensor)]
     is_copy = "copy" in operator.name() and "cpu" in devices
     is_huge_on_host = any(_is_huge(tensor) and (tensor.is_cpu or is_copy) for tensor in tensors)
-    if not is_huge_on_host and (tensors or "cuda" in devices):
+    is_factory_on_host = not tensors and "cuda" not in devices  # Only its result shows whether it is huge.
+    if not is_huge_on_host and not is_factory_on_host:
         return None
     if "pin_memory" in operator.name():
         return torch.empty_like(args[0], pin_memory=True)
@@ -170,7 +210,7 @@ def _unwritten_on_host(operator: Any, args: Any, kwargs: Any, devices: set[str])
         return args[0]
     device = kwargs.get("device") or "cpu"
     result = _shaped_like_result(operator, args, kwargs, device)
-    if not isinstance(result, Tensor) or not (tensors or _is_huge(result)):
+    if not isinstance(result, Tensor) or (is_factory_on_host and not _is_huge(result)):
         return None
     return result.zero_() if result.numel() <= SMALL else result
 
@@ -181,6 +221,9 @@ def _is_huge(tensor: Tensor) -> bool:
 
 
 def _shaped_like_result(operator: Any, args: Any, kwargs: Any, device: Any) -> Any:
+    """Returns uninitialized tensors on `device` with the shapes, strides and dtypes of the operator's results."""
+    pinned = bool(kwargs.get("pin_memory"))
+
     def to_meta(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
             return torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype, device="meta")
@@ -191,7 +234,7 @@ def _shaped_like_result(operator: Any, args: Any, kwargs: Any, device: Any) -> A
             return torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype, device=device, pin_memory=pinned)
         return leaf
 
-    pinned, options = bool(kwargs.get("pin_memory")), tree_map(to_meta, kwargs)
+    options = tree_map(to_meta, kwargs)
     options.pop("pin_memory", None)
     if any(argument.name == "device" for argument in operator._schema.arguments):
         options["device"] = torch.device("meta")

@@ -1,4 +1,4 @@
-"""Full-size steps on the mock, as the first rank of a job."""
+"""Runs full-size training steps on the mock, as the first rank of a job."""
 
 import contextlib
 import multiprocessing
@@ -21,7 +21,8 @@ from mock_h100.card import card, join_job
 from mock_h100.packages import import_mamba_without_its_extension
 from mock_h100.values import SMALL, Values
 
-K, GIB = 1024, 2**30
+K = 1024
+GIB = 2**30
 README_CONFIG = {
     "train_micro_batch_size_per_gpu": 1,
     "bf16": {"enabled": True},
@@ -81,25 +82,28 @@ class StepRecord:
 @contextlib.contextmanager
 def recorded_steps():
     """Yields a list that gets a record of each training pass. No launch may be refused or made on a null pointer."""
-    records, log, forward, backward = [], Budget._log, DeepSpeedEngine.forward, DeepSpeedEngine.backward
-    between_steps = []  # By the time of the plan, ZeRO-3 has already fetched the first layers.
+    real_log = Budget._log
+    real_forward = DeepSpeedEngine.forward
+    real_backward = DeepSpeedEngine.backward
+    records = []
+    between_steps = []  # This is read before the plan, by when ZeRO-3 has already fetched the first layers.
 
-    def entered(*args, **kwargs):
+    def forward(*args, **kwargs):
         between_steps.append(torch.cuda.memory_allocated())
-        return forward(*args, **kwargs)
+        return real_forward(*args, **kwargs)
 
-    def planned(self, plan, use):
+    def log(self, plan, use):
         torch.cuda.reset_peak_memory_stats()
         records.append(StepRecord(plan, use, torch.cuda.memory_allocated()))
-        log(self, plan, use)
+        real_log(self, plan, use)
 
-    def measured(*args, **kwargs):
-        backward(*args, **kwargs)
+    def backward(*args, **kwargs):
+        real_backward(*args, **kwargs)
         records[-1].added = torch.cuda.max_memory_allocated() - between_steps[-1]
 
     with (
-        mock.patch.object(Budget, "_log", planned),
-        mock.patch.multiple(DeepSpeedEngine, forward=entered, backward=measured),
+        mock.patch.object(Budget, "_log", log),
+        mock.patch.multiple(DeepSpeedEngine, forward=forward, backward=backward),
     ):
         yield records
     assert not card().null_launches and not card().refused_launches
@@ -122,9 +126,17 @@ def train(model, config, batches):
 
 
 def assert_predicted(record):
-    """The prediction may be as low as a budget allows for.
+    """Asserts that a step allocated about what its plan predicted.
 
-    It also counts the most weights that ZeRO-3 may gather, 3 GiB by default, whether or not they are there at the peak.
+    The prediction may be as low as the margin of a budget allows for. It may be high by 5%, plus the 3 GiB of weights
+    that ZeRO-3 may gather by default, which it counts whether or not they are there at the peak.
     """
-    predicted, added = record.predicted.peak / GIB, record.added / GIB
+    predicted = record.predicted.peak / GIB
+    added = record.added / GIB
     assert SIZE_SHARE * added <= predicted <= 1.05 * added + 3, (predicted, added, str(record.plan))
+
+
+def assert_tuned_at_length(tuned):
+    """Asserts that Triton's autotuners ran, and only on long calls. `tuned` is the result of `take_first_configs`."""
+    lengths = [length for length in tuned.values() if length]
+    assert lengths and min(lengths) >= 4096, tuned

@@ -1,4 +1,4 @@
-"""The training command itself, at full size, as the first of eight ranks."""
+"""The training command itself runs at full size, as the first of eight ranks."""
 
 import contextlib
 import io
@@ -24,7 +24,15 @@ from mock_h100.card import card
 from mock_h100.triton_tuning import take_first_configs
 from mock_h100.values import SMALL, Values
 from tests.commands import metrics
-from tests.cuda.jobs import GIB, README_CONFIG, K, assert_predicted, recorded_steps, run_as_first_rank
+from tests.cuda.jobs import (
+    GIB,
+    README_CONFIG,
+    K,
+    assert_predicted,
+    assert_tuned_at_length,
+    recorded_steps,
+    run_as_first_rank,
+)
 from tests.harness import ROOT, tiny
 from tests.vision import TEMPLATE, chat, letter_tokenizer, picture
 
@@ -32,14 +40,18 @@ CONFIGS = {"README": README_CONFIG, "eight_gpus": json.loads((ROOT / "ds_configs
 
 
 def save_without_values(config, folder):
-    """The weights are zeros in sparse files, which take no room on disk. Each file is small enough to be mapped."""
-    weights, files = list(build_on_meta(config, torch.bfloat16).named_parameters()), {}
+    """Saves a model whose weights are zeros in sparse files. Each file is small enough to be mapped."""
+    weights = list(build_on_meta(config, torch.bfloat16).named_parameters())
+    files = {}
     config.save_pretrained(folder)
     for first in range(0, len(weights), 32):
-        header, size, path = {"__metadata__": {"format": "pt"}}, 0, folder / f"model-{first}.safetensors"
+        path = folder / f"model-{first}.safetensors"
+        header = {"__metadata__": {"format": "pt"}}
+        size = 0
         for name, weight in weights[first : first + 32]:
             header[name] = {"dtype": "BF16", "shape": list(weight.shape), "data_offsets": [size, size + weight.nbytes]}
-            size, files[name] = size + weight.nbytes, path.name
+            size += weight.nbytes
+            files[name] = path.name
         text = json.dumps(header).encode()
         text += b" " * (-len(text) % 8)
         with open(path, "wb") as file:
@@ -55,13 +67,14 @@ def with_text(folder, name, tokens):
 
 
 def with_images(folder, name, tokens):
-    """Qwen3-VL-8B, with pages of about a thousand tokens each."""
+    """Saves Qwen3-VL-8B, and chats with images of about a thousand tokens each."""
     names = {"image_token": "<image>", "video_token": "<video>", "vision_start_token": "<boi>"}
     specials = ["<pad>", "<image>", "<video>", "</s>", "<boi>", "<eoi>"]
-    tokenizer, template = letter_tokenizer(specials, vision_end_token="<eoi>", **names), "'<boi><image><eoi>'"
-    pixels, videos = transformers.Qwen2VLImageProcessor(patch_size=16), transformers.Qwen3VLVideoProcessor()
     processor = transformers.Qwen3VLProcessor(
-        pixels, tokenizer, videos, chat_template=TEMPLATE.replace("MARK", template)
+        transformers.Qwen2VLImageProcessor(patch_size=16),
+        letter_tokenizer(specials, vision_end_token="<eoi>", **names),
+        transformers.Qwen3VLVideoProcessor(),
+        chat_template=TEMPLATE.replace("MARK", "'<boi><image><eoi>'"),
     )
     ids = {"image_token_id": 1, "video_token_id": 2, "vision_start_token_id": 4, "vision_end_token_id": 5}
     text = {"num_hidden_layers": 36, "intermediate_size": 12288, "num_key_value_heads": 8}
@@ -74,14 +87,16 @@ def with_images(folder, name, tokens):
 
 
 def _run(folder, config, tokens, liger=False, hub_kernels="0"):
-    """Returns what the command says, its steps' records, and the lengths that Triton was tuned for."""
+    """Returns the command's output and warnings, its steps' records, and Triton's tuned lengths and launches."""
     (folder / "ds_config.json").write_text(json.dumps(config))
     flags = ["--deepspeed_config=ds_config.json", "--model=model", "--data=data.jsonl", "--output-dir=out"]
     if liger:
         from liger_kernel.transformers import apply_liger_kernel_to_llama
 
         apply_liger_kernel_to_llama()
-    tuned, said, host = take_first_configs(), io.StringIO(), mock.Mock(return_value=1900 * GIB)
+    tuned = take_first_configs()
+    said = io.StringIO()
+    free_on_host = mock.Mock(return_value=1900 * GIB)
     logging.getLogger("deepspeed_alst").addHandler(logging.StreamHandler(said))
     with (
         contextlib.chdir(folder),
@@ -89,8 +104,8 @@ def _run(folder, config, tokens, liger=False, hub_kernels="0"):
         contextlib.redirect_stdout(said),
         warnings.catch_warnings(record=True) as caught,
         mock.patch("sys.argv", ["train", *flags, f"--max-length={tokens}", "--steps=2"]),
-        mock.patch.object(budget, "free_on_host", host),
-        mock.patch.object(verdict, "free_on_host", host),
+        mock.patch.object(budget, "free_on_host", free_on_host),
+        mock.patch.object(verdict, "free_on_host", free_on_host),
         mock.patch.object(SourceWeights, "write", return_value=False),
         Values(SMALL),
         recorded_steps() as records,
@@ -119,8 +134,10 @@ def test_the_command_trains_on_the_tuned_path(tmp_path, config, name, write, tok
     assert all(map(math.isfinite, metrics(tmp_path / "out"))) and metrics(tmp_path / "out", "skipped_steps") == [0, 0]
     assert all(mfu > 0 for mfu in metrics(tmp_path / "out", "mfu"))
     assert bool(triton_launches) == (liger or name == "Qwen3.5-9B")
-    lengths = [length for length in tuned.values() if length]
-    assert all(length >= 4096 for length in lengths) and bool(lengths) == (name == "Qwen3.5-9B")
+    if name == "Qwen3.5-9B":
+        assert_tuned_at_length(tuned)
+    else:
+        assert not any(tuned.values())
     if write is with_text:  # The tower's memory is an estimate, and no part of the record.
         assert_predicted(max(records, key=lambda record: record.added))
 

@@ -1,4 +1,4 @@
-"""The real Triton kernels of flash-linear-attention, mamba-ssm and Liger-Kernel, in Triton's interpreter.
+"""The real Triton kernels of flash-linear-attention, mamba-ssm and Liger-Kernel run in Triton's interpreter.
 
 Two ranks train a tiny model on them in fp32, and its updates are compared with plain transformers on the CPU.
 """
@@ -27,7 +27,7 @@ MODELS = {
 
 
 class Counter(int):
-    """A loop counter of the interpreter's. Compiled code converts these with `.to`, which Python's own lack."""
+    """A `Counter` is a loop index in the interpreter. Kernels convert indices with `.to`, which a plain int lacks."""
 
     def to(self, dtype):
         return self
@@ -47,12 +47,14 @@ for _name in ("__add__", "__radd__", "__sub__", "__rsub__", "__mul__", "__rmul__
 
 def _updates(name):
     import_mamba_without_its_extension()
-    plain, rows = build(MODELS[name]()), batch(documents=[3, 26, 11])
+    plain = build(MODELS[name]())
+    rows = batch(documents=[3, 26, 11])
     take_first_configs()
     for module_name, module in sys.modules.items():
         if module_name.startswith("fla.ops."):
             module.range = lambda *bounds: [Counter(index) for index in range(*bounds)]
-    model, start = copy.deepcopy(plain), weights(plain)
+    model = copy.deepcopy(plain)
+    start = weights(plain)
     expected = oracle(plain, [[rows]])[0]
     if name == "Liger":
         from liger_kernel.ops import rms_norm
@@ -75,4 +77,4 @@ def test_updates_on_the_real_kernels(monkeypatch, name, kernel):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     with contextlib.closing(Ranks(2, cuda=True)) as ranks:
         launched = ranks.run(_updates, name, timeout=500)[0]
-    assert any(each.startswith(kernel) for each in launched), launched
+    assert any(function.startswith(kernel) for function in launched), launched

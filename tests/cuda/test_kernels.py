@@ -1,4 +1,4 @@
-"""Kernels that are compiled at run time: our calls pass their checks and their compilers."""
+"""Our calls pass the checks and the compilers of kernels that are compiled at run time."""
 
 import sys
 from unittest import mock
@@ -10,57 +10,64 @@ from transformers import AutoConfig
 
 from benchmarks.real_models import real_config
 from deepspeed_alst.kernels.base import Block, SoftmaxOptions, empty_token_major
-from deepspeed_alst.kernels.flash_4 import Flash4Kernel
+from deepspeed_alst.kernels.flash_packages import Flash4Kernel
 from deepspeed_alst.kernels.flex import FlexKernel
 from mock_h100.card import card
 from mock_h100.packages import show_flash_attention_4
 from mock_h100.triton_tuning import take_first_configs
-from tests.cuda.jobs import K, assert_predicted, on_card, row, run_as_first_rank, train, with_sections
-
-LONG, RAGGED = (
-    Block(slice(0, 512), slice(0, 512), True, None),
-    Block(slice(0, 300), slice(0, 300), True, 99, (0, 7, 300)),
+from tests.cuda.jobs import (
+    K,
+    assert_predicted,
+    assert_tuned_at_length,
+    on_card,
+    row,
+    run_as_first_rank,
+    train,
+    with_sections,
 )
 
+LONG = Block(slice(0, 512), slice(0, 512), causal=True, left=None)
+RAGGED = Block(slice(0, 300), slice(0, 300), causal=True, left=99, edges=(0, 7, 300))
 
-def call_both_ways(kernel, block, softcap=None):
+
+def forward_and_backward(kernel, block, softcap=None):
     like = torch.empty(0, dtype=torch.bfloat16, device="cuda")
-    q, k, v = (
-        empty_token_major(like, heads, tokens, 128)
-        for heads, tokens in zip((4, 2, 2), (*block.shape, block.shape[1]), strict=True)
-    )
+    queries, keys = block.shape
+    q = empty_token_major(like, 4, queries, 128)
+    k = empty_token_major(like, 2, keys, 128)
+    v = empty_token_major(like, 2, keys, 128)
     softmax = SoftmaxOptions(0.1, softcap)
     out, lse = kernel.forward(q, k, v, block, softmax)
     grads = kernel.backward(out, q, k, v, out, lse, block, softmax)
-    assert [each.shape for each in (out, lse, *grads)] == [q.shape, q.shape[:2], q.shape, k.shape, v.shape]
+    assert [result.shape for result in (out, lse, *grads)] == [q.shape, q.shape[:2], q.shape, k.shape, v.shape]
 
 
 def _flex():
     kernel = FlexKernel()
     kernel.load()
     for block in (LONG, RAGGED):
-        call_both_ways(kernel, block, softcap=30.0)
-    return torch._dynamo.utils.counters["stats"]["unique_graphs"], card().refused_launches
+        forward_and_backward(kernel, block, softcap=30.0)
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"], card().triton_launches, card().refused_launches
 
 
 def test_flex_compiles_and_launches():
-    graphs, refused = run_as_first_rank(_flex, ranks=1)
-    assert 1 <= graphs <= 2 and not refused
+    graphs, launches, refused = run_as_first_rank(_flex, ranks=1)
+    assert 1 <= graphs <= 2
+    assert launches > 0 and refused == 0
 
 
 def _flash_attention_4():
-    """Its launcher has a CUDA runtime of its own, which the mock cannot replace. On fake tensors it only compiles."""
+    """The package launches through a CUDA runtime that the mock cannot replace. On fake tensors it only compiles."""
     show_flash_attention_4()
     kernel = Flash4Kernel()
     kernel.load()
     with FakeTensorMode(allow_non_fake_inputs=True):
-        call_both_ways(kernel, LONG)
-        call_both_ways(kernel, RAGGED, softcap=30.0)
-    return kernel.name
+        forward_and_backward(kernel, LONG)
+        forward_and_backward(kernel, RAGGED, softcap=30.0)
 
 
 def test_the_real_flash_attention_4_takes_our_arguments():
-    assert run_as_first_rank(_flash_attention_4, ranks=1) == "flash_attention_4"
+    run_as_first_rank(_flash_attention_4, ranks=1)
 
 
 class LocalRepository:
@@ -74,7 +81,7 @@ class LocalRepository:
 
 
 def _with_hub_kernels():
-    """As by default on a GPU: Triton kernels for the norms and the scan, and a compiled one for the activation."""
+    """Trains with the default kinds of hub kernel: Triton's for norms and the scan, and a compiled activation."""
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
     from liger_kernel.ops import LigerRMSNormFunction
 
@@ -105,8 +112,9 @@ def _with_hub_kernels():
         )
 
     tuned = take_first_configs()
-    # transformers now finds no package, so any scan that misses the hub kernel runs its reference code.
-    package, sys.modules["fla"] = sys.modules["fla"], None
+    # While the model is built, transformers finds no package. So a scan that misses the hub kernel runs reference code.
+    package = sys.modules["fla"]
+    sys.modules["fla"] = None
     model = on_card(real_config("Qwen3.5-9B", num_hidden_layers=8))
     sys.modules["fla"] = package
     forwards = {"RMSNormZeroCentered": norm, "SiLU": activation, "chunk_gated_delta_rule": scan}
@@ -121,7 +129,8 @@ def _with_hub_kernels():
 
 def test_a_model_with_hub_kernels_keeps_its_plan_and_its_offload():
     record, tuned = run_as_first_rank(_with_hub_kernels)
-    assert record.predicted.host and tuned and all(length >= 4096 for length in tuned.values() if length)
+    assert record.predicted.host > 0
+    assert_tuned_at_length(tuned)
     assert_predicted(record)
 
 
@@ -134,5 +143,6 @@ def _mamba_2():
 
 def test_mamba_2_is_measured_on_its_fused_scan_and_tuned_at_length():
     record, tuned = run_as_first_rank(_mamba_2)
-    assert len(tuned) > 5 and all(length >= 4096 for length in tuned.values() if length)
+    assert len(tuned) > 5
+    assert_tuned_at_length(tuned)
     assert_predicted(record)

@@ -1,4 +1,4 @@
-"""The planner's predictions against CUDA's allocator, at full size."""
+"""The planner's predictions match CUDA's allocator, at full size."""
 
 from unittest import mock
 
@@ -31,9 +31,10 @@ OFFLOAD = {"activation_offload": {"device": "auto"}}
 
 
 def _steps(name, layers, tokens, config, lora):
-    """Returns the second step's record, and what ZeRO's formulas give for the memory between steps."""
+    """Returns the second step's record, the most that ZeRO's formulas allow between steps, and the pinned bytes."""
     model = on_card(real_config(name, num_hidden_layers=layers))
-    model = Lora(16).applied_to(model).bfloat16() if lora else model
+    if lora:
+        model = Lora(16).applied_to(model).bfloat16()
     states = ZeroStates(WeightCounts.of(model), config, 8, config["sequence_parallel"]["size"])
     card().lag = 1000  # Blocks that another stream still uses then come back late, as on a busy card.
     with mock.patch.object(budget, "free_on_host", lambda: 1900 * GIB):
@@ -59,10 +60,10 @@ def case(label, name, layers, tokens, expected, lora=False, **sections):
     ],
 )
 def test_a_step_allocates_what_was_predicted(name, layers, tokens, config, lora, expected):
-    record, zero_s_most, pinned = run_as_first_rank(_steps, name, layers, tokens, config, lora)
+    record, most_between_steps, pinned = run_as_first_rank(_steps, name, layers, tokens, config, lora)
     assert expected in str(record.plan)
     assert_predicted(record)
-    assert record.before <= zero_s_most
+    assert record.before <= most_between_steps
     assert pinned == pytest.approx(record.predicted.host, rel=0.05, abs=GIB / 4)
 
 
@@ -76,7 +77,9 @@ def _two_passes(lengths):
 
 def test_a_pass_that_has_filled_the_card_makes_room_for_another():
     (first, second), failures = run_as_first_rank(_two_passes, [128 * K, 256 * K])
-    assert first.predicted.held > 40 * GIB and second.before < first.before + first.predicted.held / 2 and not failures
+    assert first.predicted.held > 40 * GIB
+    assert second.before < first.before + first.predicted.held / 2
+    assert failures == 0
 
 
 def _with_offloaded_adam(host):
@@ -99,7 +102,8 @@ def test_offloaded_activations_leave_room_for_the_moments_of_an_offloaded_adam()
 def _free_around_a_cached_block():
     device = torch.device("cuda", 0)
     torch.empty(1, device=device)  # The allocator starts.
-    before, block = free_on_card(device), torch.empty(GIB, dtype=torch.uint8, device=device)
+    before = free_on_card(device)
+    block = torch.empty(GIB, dtype=torch.uint8, device=device)
     taken = free_on_card(device)
     del block
     return before - taken, before - free_on_card(device)

@@ -1,5 +1,6 @@
-"""What a step asks of the card: its GEMMs, launches, waits and compiles."""
+"""These tests count what a step asks of the card: its GEMMs, launches, waits and compiles."""
 
+import functools
 import os
 import random
 
@@ -8,6 +9,7 @@ import torch
 from transformers import AutoConfig
 
 import deepspeed_alst
+from benchmarks.peer import patch_peer, peer_loss
 from benchmarks.real_models import real_config
 from deepspeed_alst.planner.cards import CARDS
 from deepspeed_alst.planner.estimate import Cluster, Estimator
@@ -16,27 +18,39 @@ from mock_h100.card import card
 from mock_h100.values import SMALL, Values
 from tests.cuda.jobs import GIB, README_CONFIG, K, on_card, row, run_as_first_rank, start_engine, with_sections
 
-LAYER_WEIGHTS, HEAD_WEIGHTS, DOWN_PROJ = 218_103_808, 128_256 * 4096, 14_336 * 4096
+# These are numbers of weights in Llama-8B.
+LAYER_WEIGHTS = 218_103_808
+HEAD_WEIGHTS = 128_256 * 4096
+DOWN_PROJ = 14_336 * 4096
 CHECKPOINTS = {"activation_checkpointing": True, "keep_attention_output": True}
 
 
 def _counts(model_config, config, batch):
-    """Returns the counts of a second forward and backward pass, without an engine."""
+    """Runs a second forward and backward pass without an engine.
+
+    Returns its counts, and how often the host waited from the first layer to the end of the last, or in backward.
+    """
     model = on_card(model_config)
+    ledger = Ledger("cuda")
+    syncs = {}  # the number of waits so far, at each point of the pass
+
+    def note(point):
+        return lambda *_: syncs.update({point: ledger.total().host_syncs})
+
     with Values(SMALL):
         deepspeed_alst.prepare(model, config)
         model(**row(64)).loss.backward()
         model.zero_grad()
-        ledger, syncs = Ledger("cuda"), []
-        for layer in model.model.layers:
-            layer.register_forward_pre_hook(lambda *_: syncs.append(ledger.total().host_syncs))
+        model.model.layers[0].register_forward_pre_hook(note("first layer"))
+        model.model.layers[-1].register_forward_hook(note("after the layers"))
         model(**row(64))  # The hooks have made it a changed model, which is checked again.
         syncs.clear()
         with ledger:
             loss = model(**batch).loss
             before_backward = ledger.total().host_syncs
             loss.backward()
-    return ledger.total(), syncs[-1] - syncs[0] + ledger.total().host_syncs - before_backward
+    in_forward = syncs["after the layers"] - syncs["first layer"]
+    return ledger.total(), in_forward + ledger.total().host_syncs - before_backward
 
 
 @pytest.mark.parametrize(
@@ -45,14 +59,15 @@ def _counts(model_config, config, batch):
     ids=["graphs", "one tile", "eight tiles", "ring"],
 )
 def test_the_planner_counts_what_runs(tokens, section):
-    model, config = real_config("Llama-8B", num_hidden_layers=4), with_sections(sequence_parallel=section)
+    model = real_config("Llama-8B", num_hidden_layers=4)
+    config = with_sections(sequence_parallel=section)
     real, syncs_in_layers = run_as_first_rank(_counts, model, config, row(tokens))
     predicted = Estimator(model, Cluster(8, 80 * GIB, card=CARDS["H100"])).step(config, tokens).counts
     assert not syncs_in_layers
     assert predicted.flops["products"] == pytest.approx(real.flops["products"], rel=0.001)
     assert predicted.bytes_moved == pytest.approx(real.bytes_moved, rel=0.25)
     assert predicted.launches == pytest.approx(real.launches, rel=0.4)
-    if section:  # Forward, a rerun without the last projection, and backward. The head runs once.
+    if section:  # A layer is recomputed without its last projection, and the head is not recomputed.
         products = tokens / 8 * (4 * (8 * LAYER_WEIGHTS - 2 * DOWN_PROJ) + 6 * HEAD_WEIGHTS)
         assert real.flops["products"] == pytest.approx(products, rel=1e-4)
 
@@ -71,11 +86,47 @@ def test_the_planner_counts_what_runs(tokens, section):
 def test_the_host_never_waits_inside_a_layer(family, sizes, section):
     model = AutoConfig.for_model(family, num_hidden_layers=2, **sizes)
     batch = row(128 * K, [100 * K, 300, 28 * K - 300])
-    assert run_as_first_rank(_counts, model, with_sections(sequence_parallel=section), batch)[1] == 0
+    _, syncs_in_layers = run_as_first_rank(_counts, model, with_sections(sequence_parallel=section), batch)
+    assert syncs_in_layers == 0
+
+
+def _launches_of_a_pass(contender, layers):
+    """Returns the kernels that the mock counts in a second forward and backward pass on 128K tokens."""
+    model = on_card(real_config("Llama-8B", num_hidden_layers=layers))
+
+    def our_loss(batch):
+        return model(**batch).loss
+
+    def batch_of(tokens):
+        return {name: value.cuda() for name, value in row(tokens, documents=[tokens]).items()}
+
+    with Values(SMALL):
+        if contender == "peer":
+            patch_peer(model, 8, tiles={"mlp": None, "loss": 16384})  # With these tiles it launches the fewest.
+            loss_of = functools.partial(peer_loss, model)
+        else:
+            deepspeed_alst.prepare(model, with_sections(sequence_parallel=CHECKPOINTS))
+            loss_of = our_loss
+        loss_of(batch_of(1024)).backward()  # A first pass checks the model and tries the kernels.
+        model.zero_grad()
+        batch = batch_of(128 * K)
+        before = card().launches
+        loss_of(batch).backward()
+    return card().launches - before
+
+
+def launches_of_a_layer(contender):
+    return run_as_first_rank(_launches_of_a_pass, contender, 2) - run_as_first_rank(_launches_of_a_pass, contender, 1)
+
+
+def test_a_layer_of_one_tile_launches_fewer_kernels_than_the_peer_s():
+    """A shard of 16,384 tokens is one tile. Both sides checkpoint each layer."""
+    assert 0 < launches_of_a_layer("ours") < launches_of_a_layer("peer")
 
 
 def _plans_of_cudnn():
-    generator, counts = random.Random(0), []
+    generator = random.Random(0)
+    counts = []
     with Values(SMALL):
         engine = start_engine(on_card(real_config("Llama-8B", num_hidden_layers=1)), README_CONFIG)
         for _ in range(24):
@@ -87,7 +138,9 @@ def _plans_of_cudnn():
 
 def test_lengths_that_vary_soon_need_no_new_graph_of_cudnn():
     counts = run_as_first_rank(_plans_of_cudnn)
-    assert counts[-1] <= 60 and counts[-1] - counts[11] <= counts[11] / 4
+    after_half, after_all = counts[11], counts[-1]
+    assert 0 < after_all <= 60
+    assert after_all - after_half <= after_half / 4
 
 
 def _has_expandable_segments(chosen):

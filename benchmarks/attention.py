@@ -5,8 +5,11 @@ import time
 import torch
 from common import CUDA, print_header, print_row
 
+from deepspeed_alst.attention.call import AttentionCall, MaskSpec
 from deepspeed_alst.attention.ring import Ring
-from deepspeed_alst.attention.sharded import AttentionCall, MaskSpec, ShardedSequence
+from deepspeed_alst.attention.sequence import ShardedSequence
+from deepspeed_alst.attention.sharded import attend_shard
+from deepspeed_alst.batch.segments import Segments
 from deepspeed_alst.kernels.base import Problem, SoftmaxOptions, empty_token_major
 from deepspeed_alst.kernels.table import KernelChoice
 from deepspeed_alst.parallel.groups import Group, Topology
@@ -53,7 +56,7 @@ def attention(args):
     qkv = [part.requires_grad_() for part in random_qkv(LENGTH)]
 
     def attend(sequence, window):
-        out = sequence.attend(AttentionCall(*qkv, None, SOFTMAX, MaskSpec(window)))
+        out = attend_shard(sequence, AttentionCall(*qkv, None, SOFTMAX, MaskSpec(window)))
         torch.autograd.grad(out, qkv, qkv[0].detach())
 
     torch.set_num_threads(1)
@@ -63,7 +66,7 @@ def attention(args):
         choice = KernelChoice(backend)
         try:
             for name, (document, window) in CASES.items():
-                sequence = ShardedSequence(Topology(), range(0, LENGTH + 1, document), choice)
+                sequence = ShardedSequence(Topology(), Segments.of_documents(range(0, LENGTH + 1, document)), choice)
                 fastest = min(timed(attend, sequence, window) for _ in range(args.rounds + 1))
                 times[f"{name}, {backend}"] = fastest
                 share = fastest / times[f"one document, {backend}"]
@@ -94,7 +97,9 @@ def balance(args):
     for _ in range(args.rounds):
         for rank in range(ring_size):
             group = Group(ranks=tuple(range(ring_size)), rank=rank)
-            sequence = ShardedSequence(Topology(sequence=group, ring=group), [0, ring_size * shard_length], choice)
+            sequence = ShardedSequence(
+                Topology(sequence=group, ring=group), Segments.of_documents([0, ring_size * shard_length]), choice
+            )
             times[rank].append(timed(attend, sequence.plan(MaskSpec(), kernels)))
     fastest = [min(rank_times) for rank_times in times]
     print(f"\nAttention time of a ring's slowest rank over its fastest: {max(fastest) / min(fastest):.3f}.")

@@ -15,15 +15,15 @@ from unittest import mock
 import torch
 from measure import Contender, join_ranks, make_batch, report, wait_for_turn
 
-from deepspeed_alst.models.forward import layers
+from deepspeed_alst.models.forward import layer_code
 from deepspeed_alst.models.forward.prepared import PreparedModel
 from deepspeed_alst.models.forward.sharded_pass import ShardedPass
 from deepspeed_alst.planner.budget import Budget
 
 TIMED = {
-    "call": (PreparedModel, "_sharded"),
+    "call": (PreparedModel, "_run_sharded"),
     "model": (ShardedPass, "run"),
-    "trace": (layers, "trace_layer"),
+    "trace": (layer_code, "trace_layer"),
     "plan": (Budget, "plan"),
 }
 

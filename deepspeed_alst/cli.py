@@ -89,12 +89,12 @@ def _preview_data(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     settle_data_flags(parser, args)
 
     from deepspeed_alst.corpus.encode import Encoder
-    from deepspeed_alst.corpus.mixture import corpora
+    from deepspeed_alst.corpus.mixture import load_corpora
     from deepspeed_alst.corpus.preview import preview_all
 
     encoder = Encoder.from_flags(args)
     with tempfile.TemporaryDirectory() as scratch:
-        training, evaluation = corpora(args, encoder, Path(args.output_dir or scratch))
+        training, evaluation = load_corpora(args, encoder, Path(args.output_dir or scratch))
         print(preview_all(training, evaluation, encoder.tokenizer, args.max_length, args.rows, args.whole))
     return 0
 

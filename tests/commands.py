@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 from deepspeed_alst.corpus.encode import Encoder
 from deepspeed_alst.corpus.packing import Corpus
 from deepspeed_alst.train.arguments import parse
+from deepspeed_alst.train.forecast import Forecast
 from deepspeed_alst.train.loop import train
-from deepspeed_alst.train.verdict import Forecast
 from tests.harness import build, ds_config, tiny
 
 DOCUMENTS = [torch.randint(3, 131, (n,), generator=torch.Generator().manual_seed(n)).tolist() for n in range(5, 60, 3)]

@@ -10,8 +10,8 @@ from unittest import mock
 import pytest
 import torch
 
+from deepspeed_alst.attention.call import MaskSpec
 from deepspeed_alst.attention.ring import Ring
-from deepspeed_alst.attention.sharded import MaskSpec
 from deepspeed_alst.kernels.base import Problem
 from deepspeed_alst.kernels.table import KernelChoice
 from deepspeed_alst.tiling.functions import tiled_compute

@@ -21,7 +21,7 @@ MARKER = "<!-- `make sweep` writes what follows. -->"
 LANGUAGE_CLASSES = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 VISION_CLASSES = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 # Without these arguments, a family's default config cannot be made or has no tower.
-NEEDED = {
+CONFIG_ARGUMENTS = {
     "gemma4_assistant": {"text_config": {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}},
     "gemma4_unified": {"vision_config": {}},
     "gemma4": {"vision_config": {}, "text_config": {"use_bidirectional_attention": "vision"}},
@@ -57,7 +57,7 @@ def main() -> None:
 def check(ranks: Ranks, family: str, auto_class: Any) -> dict[str, Verdict]:
     """Returns one family's verdicts by modality. Their details, in brackets, are printed but not returned."""
     try:
-        config = transformers.AutoConfig.for_model(family, **NEEDED.get(family, {}))
+        config = transformers.AutoConfig.for_model(family, **CONFIG_ARGUMENTS.get(family, {}))
     except Exception:
         return {"text": Verdict("transformers has no working default config for it")}
     verdicts = {"text": verify(ranks, config, kind=auto_class)}

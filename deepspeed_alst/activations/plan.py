@@ -9,8 +9,8 @@ from deepspeed_alst.config import Settings
 
 # A plan says when a tensor is stored by naming a layer: the tensor is stored from that layer's backward on. Backward
 # counts the layers down, so the forward pass is like a layer beyond the last, and "never" like one before the first.
-FORWARD = 1 << 30
-NEVER = -1
+IN_FORWARD = 1 << 30
+NOT_STORED = -1
 
 
 class Place(enum.Enum):
@@ -22,30 +22,30 @@ class Place(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Keep:
-    """A `Keep` is one layer's part of a plan.
+class LayerPlan:
+    """A `LayerPlan` is one layer's part of a plan.
 
     With `everything`, the layer keeps its autograd graph and backward recomputes nothing. Otherwise it is checkpointed.
 
     An input that is not stored is rebuilt by rerunning the layers before it. `input_from` says when the input is
-    stored: in `FORWARD`, or by the first rerun that serves the backward of the layer with that index or of an earlier
+    stored: in `IN_FORWARD`, or by the first rerun that serves the backward of the layer with that index or of an earlier
     one. `attention_from` says the same of attention's output, without which a rerun must attend again. Only a tensor
     that the forward pass stores can leave the device.
     """
 
     everything: bool = False
-    input_from: int = FORWARD
-    attention_from: int = FORWARD
+    input_from: int = IN_FORWARD
+    attention_from: int = IN_FORWARD
     input_place: Place = Place.DEVICE
     attention_place: Place = Place.DEVICE
 
     @property
-    def spills(self) -> bool:
+    def offloads(self) -> bool:
         """Tells whether the layer offloads a tensor to host memory or to disk."""
         return self.input_place is not Place.DEVICE or self.attention_place is not Place.DEVICE
 
 
-EVERYTHING = Keep(everything=True)
+EVERYTHING = LayerPlan(everything=True)
 
 
 class Tiling(NamedTuple):
@@ -77,8 +77,8 @@ class TowerPlan(NamedTuple):
     recomputes_layers: bool = False  # That rerun checkpoints each of the encoder's layers.
 
 
-class TowerNeed(NamedTuple):
-    """A `TowerNeed` holds the memory that the vision encoder takes on one rank. All but `largest` are bytes."""
+class TowerMemory(NamedTuple):
+    """A `TowerMemory` holds the memory that the vision encoder takes on one rank. All but `largest` are bytes."""
 
     features: int = 0  # The encoder's results last through the whole pass.
     graph: int = 0  # So does its autograd graph, if that is kept.
@@ -105,7 +105,7 @@ class TowerNeed(NamedTuple):
 class Plan:
     """A `Plan` says what each layer of one pass keeps and where, and how large its tiles are."""
 
-    layers: tuple[Keep, ...]
+    layers: tuple[LayerPlan, ...]
     tiling: Tiling
     tower: TowerPlan = TowerPlan()  # noqa: RUF009
 
@@ -113,20 +113,20 @@ class Plan:
     def configured(cls, settings: Settings, layer_count: int) -> "Plan":
         """Returns the plan that the config's keys describe, with each key that is not set taken at its default."""
         place = {"cpu": Place.HOST, "nvme": Place.DISK}.get(settings.activation_offload.device, Place.DEVICE)
-        attention_from = FORWARD if settings.keep_attention_output else NEVER
-        keep = Keep(attention_from=attention_from, input_place=place, attention_place=place)
+        attention_from = IN_FORWARD if settings.keep_attention_output else NOT_STORED
+        keep = LayerPlan(attention_from=attention_from, input_place=place, attention_place=place)
         head_chunks = None if settings.attention_head_chunks == "auto" else settings.attention_head_chunks
         tiling = Tiling(layer=settings.tiled_mlp, loss=settings.tiled_loss, head_chunks=head_chunks)
         return cls((keep,) * layer_count, tiling)
 
-    def with_all(self, keep: Keep) -> "Plan":
+    def with_all(self, keep: LayerPlan) -> "Plan":
         """Returns a copy in which every layer follows `keep`."""
         return replace(self, layers=(keep,) * len(self.layers))
 
     def backward_steps(self) -> Iterator[BackwardStep]:
         """Yields what backward does, from the last layer to the first."""
-        has_input = [keep.input_from == FORWARD for keep in self.layers]
-        has_attention = [keep.attention_from == FORWARD for keep in self.layers]
+        has_input = [keep.input_from == IN_FORWARD for keep in self.layers]
+        has_attention = [keep.attention_from == IN_FORWARD for keep in self.layers]
         for layer in reversed(range(len(self.layers))):
             start = layer
             while not has_input[start]:
@@ -159,8 +159,8 @@ class Plan:
         checkpointed = [keep for keep in self.layers if not keep.everything]
         clauses = [f"{len(self.layers) - len(checkpointed)} of {len(self.layers)} layers keep everything"]
         for place in Place:
-            inputs = sum(keep.input_from == FORWARD and keep.input_place is place for keep in checkpointed)
-            outputs = sum(keep.attention_from == FORWARD and keep.attention_place is place for keep in checkpointed)
+            inputs = sum(keep.input_from == IN_FORWARD and keep.input_place is place for keep in checkpointed)
+            outputs = sum(keep.attention_from == IN_FORWARD and keep.attention_place is place for keep in checkpointed)
             if inputs or outputs:
                 clauses.append(f"{inputs} inputs and {outputs} attention outputs wait {place.value}")
         if reruns := self.rerun_count():
@@ -171,7 +171,7 @@ class Plan:
         return "; ".join(clauses)
 
 
-def _reachable(wanted: Keep, followed: Keep, same_tiles: bool, last_layer: int) -> Keep:
+def _reachable(wanted: LayerPlan, followed: LayerPlan, same_tiles: bool, last_layer: int) -> LayerPlan:
     """Returns what comes nearest to `wanted` for a layer whose forward has run under `followed`.
 
     A tensor that was dropped cannot be kept after all, and one that was offloaded stays where it is.
@@ -179,19 +179,19 @@ def _reachable(wanted: Keep, followed: Keep, same_tiles: bool, last_layer: int) 
     if wanted.everything:
         if followed.everything:
             return followed
-        wanted = Keep()
+        wanted = LayerPlan()
 
     # Other tiles need other states of a mixer, and a graph has no separate attention output.
-    has_attention = followed.attention_from == FORWARD and not followed.everything and same_tiles
+    has_attention = followed.attention_from == IN_FORWARD and not followed.everything and same_tiles
     if has_attention and followed.attention_place is not Place.DEVICE:
-        wanted = replace(wanted, attention_from=FORWARD, attention_place=followed.attention_place)
-    elif wanted.attention_from == FORWARD and not has_attention:
-        wanted = replace(wanted, attention_from=NEVER, attention_place=Place.DEVICE)
+        wanted = replace(wanted, attention_from=IN_FORWARD, attention_place=followed.attention_place)
+    elif wanted.attention_from == IN_FORWARD and not has_attention:
+        wanted = replace(wanted, attention_from=NOT_STORED, attention_place=Place.DEVICE)
 
-    has_input = followed.input_from == FORWARD
+    has_input = followed.input_from == IN_FORWARD
     if has_input and followed.input_place is not Place.DEVICE:
-        wanted = replace(wanted, input_from=FORWARD, input_place=followed.input_place)
-    elif wanted.input_from == FORWARD and not has_input:
+        wanted = replace(wanted, input_from=IN_FORWARD, input_place=followed.input_place)
+    elif wanted.input_from == IN_FORWARD and not has_input:
         # The first rerun that passes this layer stores its input.
         wanted = replace(wanted, input_from=last_layer, input_place=Place.DEVICE)
     return wanted

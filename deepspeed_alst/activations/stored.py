@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from deepspeed_alst.activations.offload import Offload, OffloadedTensor
-from deepspeed_alst.activations.plan import FORWARD, Keep, Place
+from deepspeed_alst.activations.plan import IN_FORWARD, LayerPlan, Place
 from deepspeed_alst.upstream.torch import has_saved_tensor_hooks, version_of
 
 
@@ -42,7 +42,7 @@ class StoredLayer(Stored):
     """
 
     def __init__(
-        self, index: int, keep: Keep, earlier: "StoredLayer | None", rebuild: Callable[[int], Tensor] | None
+        self, index: int, keep: LayerPlan, earlier: "StoredLayer | None", rebuild: Callable[[int], Tensor] | None
     ) -> None:
         super().__init__()
         self.keep = keep
@@ -55,7 +55,7 @@ class StoredLayer(Stored):
         self._input_count = 0
 
     def saving(self) -> AbstractContextManager[Any]:
-        if has_saved_tensor_hooks() and not self.keep.spills and self.keep.input_from == FORWARD:
+        if has_saved_tensor_hooks() and not self.keep.offloads and self.keep.input_from == IN_FORWARD:
             return nullcontext()  # The program's own hooks store the tensors.
         return torch.autograd.graph.saved_tensors_hooks(self._pack, _Slot.unpack)
 
@@ -63,7 +63,7 @@ class StoredLayer(Stored):
         super().save(context, inputs, kept)
         self._input_count = len(inputs)
 
-    def follow(self, keep: Keep, offload: Offload | None) -> None:
+    def follow(self, keep: LayerPlan, offload: Offload | None) -> None:
         """Drops and offloads tensors as `keep` says.
 
         Of the inputs, only the hidden states move. The others, such as rotary tables, are shared between layers.
@@ -72,7 +72,7 @@ class StoredLayer(Stored):
         slots = self._live_slots()
         if not slots:
             return
-        if keep.input_from == FORWARD:
+        if keep.input_from == IN_FORWARD:
             slots[0].move(keep.input_place, offload)
         elif self._rebuild is not None:
             slots[0].content = None
@@ -83,11 +83,11 @@ class StoredLayer(Stored):
                 stacklevel=1,
             )
         for slot in slots[self._input_count :]:
-            if keep.attention_from == FORWARD:
+            if keep.attention_from == IN_FORWARD:
                 slot.move(keep.attention_place, offload)
             else:
                 slot.content = None
-        if offload and not keep.spills:  # No later write would wait for the earlier ones, which hold their tensors.
+        if offload and not keep.offloads:  # No later write would wait for the earlier ones, which hold their tensors.
             offload.drain(0)
 
     def read(self, target: int) -> list[Tensor]:

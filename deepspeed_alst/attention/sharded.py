@@ -7,9 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from deepspeed_alst.attention.call import Attend as Attend
 from deepspeed_alst.attention.call import AttentionCall, MaskSpec
-from deepspeed_alst.attention.call import TwoWay as TwoWay
 from deepspeed_alst.attention.exchange import Exchange, HeadShard
 from deepspeed_alst.attention.heads import HeadSplit
 from deepspeed_alst.attention.ring import Ring, sums_like

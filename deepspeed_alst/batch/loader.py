@@ -10,7 +10,6 @@ from torch import Tensor
 
 from deepspeed_alst.batch.documents import BOUNDARY_KEYS, IGNORE, MEDIA, find_documents, ignored_label
 from deepspeed_alst.batch.sources import Sharing, most_batches_of_a_replica, read_sharing, replica_batches, sampler_of
-from deepspeed_alst.batch.sources import pool_batches as pool_batches
 from deepspeed_alst.parallel.collectives import gather_ints, gather_or_raise, raise_on_all_ranks
 from deepspeed_alst.parallel.mpu import Mpu
 from deepspeed_alst.upstream.patching import patch_attribute

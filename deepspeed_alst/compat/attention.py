@@ -12,8 +12,10 @@ from transformers import AutoConfig, PreTrainedConfig, modeling_flash_attention_
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from deepspeed_alst.attention.call import MaskSpec
 from deepspeed_alst.attention.heads import HeadSplit
-from deepspeed_alst.attention.sharded import MaskSpec, ShardedSequence, attend_shard
+from deepspeed_alst.attention.sequence import ShardedSequence
+from deepspeed_alst.attention.sharded import attend_shard
 from deepspeed_alst.batch.segments import Segments
 from deepspeed_alst.config import Settings
 from deepspeed_alst.kernels.table import KernelChoice
@@ -132,7 +134,7 @@ class UlyssesSPAttentionHF(nn.Module):
         # With a window of one token, attention takes next to no time but allocates as usual.
         spec = MaskSpec(window=1) if self._skips_layer(module) else mask.spec
         outputs = [
-            row.attend(read_attention_call(module, q, k, v, spec, **kwargs))
+            attend_shard(row, read_attention_call(module, q, k, v, spec, **kwargs))
             for row, q, k, v in zip(mask.rows, query.split(1), key.split(1), value.split(1), strict=True)
         ]
         return torch.stack([output.transpose(0, 1) for output in outputs]).flatten(2), None
@@ -166,7 +168,8 @@ class UlyssesSPAttentionHF(nn.Module):
         # A document ends where the positions do not go on by one, and where padding starts or ends.
         ends_document = (positions.diff() != 1) | (is_real.diff() != 0)
         edges = [[0, *(row.nonzero().flatten() + 1).tolist(), shard_length * group.size] for row in ends_document]
-        return [ShardedSequence(Topology(group, group), boundaries, self._kernels) for boundaries in edges]
+        topology = Topology(sequence=group, ulysses=group)
+        return [ShardedSequence(topology, Segments.of_documents(row_edges), self._kernels) for row_edges in edges]
 
     @classmethod
     def register_with_transformers(

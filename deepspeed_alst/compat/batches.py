@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from deepspeed_alst.batch.documents import BOUNDARY_KEYS, IGNORE, find_documents
-from deepspeed_alst.batch.loader import pool_batches
+from deepspeed_alst.batch.sources import pool_batches
 from deepspeed_alst.compat.tiling import TiledLoss
 from deepspeed_alst.parallel.collectives import sum_across
 from deepspeed_alst.parallel.groups import Group

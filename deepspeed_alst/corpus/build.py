@@ -33,7 +33,7 @@ def encode_all(records: Iterable[Record], encoder: Encoder, max_length: int) -> 
     jobs = _grouped_into_jobs(_with_text_files_in_pieces(records, encoder))
     workers, jobs = _choose_worker_count(jobs)
     if workers and encoder.tokenizer is not None:
-        _ = encoder.tokens  # This is built once, before the workers are forked.
+        _ = encoder.text_tokenizer  # This is built once, before the workers are forked.
     # A `DataLoader` serves as the pool, since it keeps order, reads only a little ahead, and notices a dead worker.
     loader = DataLoader(
         _JobEncoder(encoder, max_length),
@@ -161,7 +161,7 @@ def _with_text_files_in_pieces(records: Iterable[Record], encoder: Encoder) -> I
         if encoder.tokenizer is None:  # One block is enough for the encoder to report the file as a bad row.
             pieces: Iterator[str] = itertools.islice(record.value, 1)
         else:
-            pieces = encoder.tokens.split_stream(record.value, _JOB_SIZE)
+            pieces = encoder.text_tokenizer.split_stream(record.value, _JOB_SIZE)
         piece = next(pieces, "")
         is_first = True
         for next_piece in pieces:

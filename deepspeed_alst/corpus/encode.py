@@ -27,7 +27,7 @@ from deepspeed_alst.corpus.replies import ReplyRenderer
 from deepspeed_alst.corpus.tags import MediaRules
 from deepspeed_alst.corpus.template import ChatTemplate
 from deepspeed_alst.corpus.texts import text_document
-from deepspeed_alst.corpus.tokens import BREAK, Tokens
+from deepspeed_alst.corpus.tokens import BREAK, TextTokenizer
 from deepspeed_alst.models.loading.model import load_model_config
 from deepspeed_alst.models.structure.families import model_class
 
@@ -130,9 +130,9 @@ class Encoder:
         return other
 
     @functools.cached_property
-    def tokens(self) -> Tokens:
+    def text_tokenizer(self) -> TextTokenizer:
         self._require_tokenizer()
-        return Tokens(self.tokenizer, self._files.stop_tokens)
+        return TextTokenizer(self.tokenizer, self._files.stop_tokens)
 
     def cache_key(self) -> tuple[Any, ...]:
         """Returns all that the tokens depend on, besides the data. Saved runs find their cache by its `repr`."""
@@ -162,7 +162,7 @@ class Encoder:
         if isinstance(example, Chat):
             encoded = self._encode_chat(example, notes, folder)
         else:
-            document = text_document(example, self.tokens, self.options.parse_special_tokens, notes)
+            document = text_document(example, self.text_tokenizer, self.options.parse_special_tokens, notes)
             encoded = EncodedRecord([document], has_prompts=isinstance(example, Completion), notes=notes)
         self._check_vocabulary(encoded)
         return encoded
@@ -188,7 +188,7 @@ class Encoder:
     def _encode_chat(self, chat: Chat, notes: list[str], folder: Path) -> EncodedRecord:
         replies = self._reply_renderer_for(chat, notes)
         if not self.options.parse_special_tokens:
-            chat = _with_special_tokens_as_text(chat, self.tokens)
+            chat = _with_special_tokens_as_text(chat, self.text_tokenizer)
         encoded = EncodedRecord([], has_prompts=True, notes=notes)
         if self.media:
             encoded.media = self.media.expansions(chat.media, folder)
@@ -199,8 +199,10 @@ class Encoder:
             if self.media and encoded.media:
                 history = chat.messages[: chat.trained[answers_done - 1]]
                 passage = self.media.expand_passage(passage, history, encoded.media)
-            encoded.documents += [self._with_start_token(document) for document in label_passage(passage, self.tokens)]
-            encoded.new_stops |= {reply.stop for _, reply in passage.replies} - self.tokens.stops
+            encoded.documents += [
+                self._with_start_token(document) for document in label_passage(passage, self.text_tokenizer)
+            ]
+            encoded.new_stops |= {reply.stop for _, reply in passage.replies} - self.text_tokenizer.stops
 
         for stop in self.tokenizer.convert_ids_to_tokens(sorted(encoded.new_stops)):
             notes.append(f"Chats with answers that end in {stop}, which becomes a stop token of the trained model")
@@ -224,11 +226,11 @@ class Encoder:
 
     def _make_reply_renderer(self, template_source: str, variables_as_json: str) -> ReplyRenderer:
         variables = {**self.tokenizer.special_tokens_map, **json.loads(variables_as_json)}
-        return ReplyRenderer(ChatTemplate(template_source, variables, self.today), self.tokens)
+        return ReplyRenderer(ChatTemplate(template_source, variables, self.today), self.text_tokenizer)
 
     def _with_start_token(self, document: np.ndarray) -> np.ndarray:
         """Adds the start token to a chat whose template has written none, if the model's processor would add it."""
-        start = self.tokens.start
+        start = self.text_tokenizer.start
         if document[: len(start), 0].tolist() == start or not (self.media and self.media.adds_special_tokens):
             return document
         unlabelled_start = np.array([(token, IGNORE) for token in start], document.dtype)
@@ -279,7 +281,7 @@ def _check_start_of_text_file(text: str, notes: list[str]) -> None:
         notes.append("Files that look like JSON, and are trained on as plain text (name rows .jsonl)")
 
 
-def _with_special_tokens_as_text(chat: Chat, tokens: Tokens) -> Chat:
+def _with_special_tokens_as_text(chat: Chat, tokens: TextTokenizer) -> Chat:
     """Returns the chat with a `BREAK` in every special token's spelling, so that only the template's own are parsed."""
 
     def escape(text: str) -> str:

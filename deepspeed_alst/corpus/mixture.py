@@ -61,8 +61,8 @@ class Mixture(Rows):
             lines.append(f"  {share:>6.1%} {passes * (epochs or 1):>8,.2f}  {name}")
         return "\n".join(lines)
 
-    def largest_image(self) -> dict[str, Any]:
-        return max(self._corpora, key=lambda corpus: corpus.largest_image_tokens).largest_image()
+    def largest_media_inputs(self) -> dict[str, Any]:
+        return max(self._corpora, key=lambda corpus: corpus.largest_image_tokens).largest_media_inputs()
 
     def locate(self, row: int) -> tuple[PackedRows, np.ndarray]:
         part = int(np.searchsorted(self._row_offsets, row, "right")) - 1
@@ -94,7 +94,9 @@ def _joint_summary(summaries: list[dict[str, Any]]) -> dict[str, Any]:
     }
 
 
-def corpora(args: argparse.Namespace, encoder: Encoder, output_dir: Path) -> tuple[Rows | None, dict[str, PackedRows]]:
+def load_corpora(
+    args: argparse.Namespace, encoder: Encoder, output_dir: Path
+) -> tuple[Rows | None, dict[str, PackedRows]]:
     """Returns the rows to train on, if the flags name any, and the rows of each source to evaluate on, by its name."""
     for source in (*args.sources, *args.eval_sources):
         check_path(source.path)

@@ -57,7 +57,7 @@ class Rows(abc.ABC):
         """Returns the counts and the warnings, for the user."""
 
     @abc.abstractmethod
-    def largest_image(self) -> dict[str, Any]:
+    def largest_media_inputs(self) -> dict[str, Any]:
         """Returns the model's inputs for the image or video with the most tokens, or an empty dict if there is none."""
 
     def batch(self, rows: Sequence[int]) -> dict[str, Tensor]:
@@ -152,7 +152,7 @@ class PackedRows(Rows):
         warnings = [f"Warning: {note}" for note in self.summary.get("notes", ())]
         return "\n".join([counts, *warnings])
 
-    def largest_image(self) -> dict[str, Any]:
+    def largest_media_inputs(self) -> dict[str, Any]:
         if not (self.media and len(self._media_index)):
             return {}
         file = self._read_file(int(self._media_token_counts().argmax()))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from deepspeed_alst.batch.documents import IGNORE
-from deepspeed_alst.corpus.tokens import Tokens
+from deepspeed_alst.corpus.tokens import TextTokenizer
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class _TokenizedReply(NamedTuple):
     stop: int
 
 
-def label_passage(passage: Passage, tokens: Tokens) -> list[np.ndarray]:
+def label_passage(passage: Passage, tokens: TextTokenizer) -> list[np.ndarray]:
     """Returns the documents of a passage, each as `[tokens, 2]` ids and labels.
 
     A reply is labelled in place if the tokens before it are those that its prompt has alone. Where a token lies across
@@ -77,7 +77,7 @@ def in_pairs(edges: Sequence[int]) -> list[tuple[int, int]]:
     return list(zip(edges[::2], edges[1::2], strict=True))
 
 
-def _separate_document(text: str, edges: list[int], stop: int, tokens: Tokens) -> np.ndarray:
+def _separate_document(text: str, edges: list[int], stop: int, tokens: TextTokenizer) -> np.ndarray:
     """Returns the document of one reply, whose prompt and text are tokenized apart, as they would be at inference."""
     sections = [
         tokens.ids(text[start:end], parse_special=True, continues=start > 0)

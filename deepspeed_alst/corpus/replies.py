@@ -8,7 +8,7 @@ from deepspeed_alst.corpus.messages import REASONING, Message
 from deepspeed_alst.corpus.omissions import omitted_part
 from deepspeed_alst.corpus.passages import Reply, in_pairs
 from deepspeed_alst.corpus.template import PROBE, PROBE_ANSWER, PROBE_QUESTION, TRY_ANOTHER_TEMPLATE, ChatTemplate
-from deepspeed_alst.corpus.tokens import Tokens
+from deepspeed_alst.corpus.tokens import TextTokenizer
 from deepspeed_alst.corpus.turn_ends import TurnEnds
 
 # This character makes a template take another branch, and is then removed from the template's output.
@@ -35,7 +35,7 @@ class _RenderedTurn(NamedTuple):
 class ReplyRenderer:
     """A `ReplyRenderer` turns an assistant's message into the `Reply` that a model must generate to say it."""
 
-    def __init__(self, template: ChatTemplate, tokens: Tokens) -> None:
+    def __init__(self, template: ChatTemplate, tokens: TextTokenizer) -> None:
         self.template = template
         self._turn_ends = TurnEnds(template, tokens)
         prompt = template.probe([PROBE_QUESTION], as_prompt=True)

@@ -4,12 +4,14 @@ import numpy as np
 
 from deepspeed_alst.batch.documents import IGNORE
 from deepspeed_alst.corpus.examples import Completion, Text
-from deepspeed_alst.corpus.tokens import Tokens
+from deepspeed_alst.corpus.tokens import TextTokenizer
 
 _SEARCHED_TAIL = 200  # A stop token's spelling is looked for among this many of a text's last characters.
 
 
-def text_document(example: Text | Completion, tokens: Tokens, parse_special: bool, notes: list[str]) -> np.ndarray:
+def text_document(
+    example: Text | Completion, tokens: TextTokenizer, parse_special: bool, notes: list[str]
+) -> np.ndarray:
     """Returns `[tokens, 2]` ids and labels, between the tokenizer's start and end tokens. A prompt gets no labels.
 
     With `parse_special`, a special token's spelling becomes that token. Warnings for the user are added to `notes`.
@@ -42,7 +44,7 @@ def text_document(example: Text | Completion, tokens: Tokens, parse_special: boo
     return document
 
 
-def _ends_with_stop_token(text: str, tokens: Tokens) -> bool:
+def _ends_with_stop_token(text: str, tokens: TextTokenizer) -> bool:
     tail = text[-_SEARCHED_TAIL:].rstrip()
     matches = list(tokens.added_pattern.finditer(tail))
     if not matches or matches[-1].end() != len(tail):

@@ -42,8 +42,8 @@ class _Piece(NamedTuple):
     boundary: int | None
 
 
-class Tokens:
-    """`Tokens` wraps a transformers tokenizer, to encode texts of any length.
+class TextTokenizer:
+    """`TextTokenizer` wraps a transformers tokenizer, to encode texts of any length.
 
     Attributes:
         eos: The tokenizer's end token, or `None`.

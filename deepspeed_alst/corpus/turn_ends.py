@@ -10,7 +10,7 @@ from deepspeed_alst.corpus.template import (
     TRY_ANOTHER_TEMPLATE,
     ChatTemplate,
 )
-from deepspeed_alst.corpus.tokens import Tokens
+from deepspeed_alst.corpus.tokens import TextTokenizer
 
 _SEARCHED_TAIL = 200  # The tokens that close a turn are looked for among this many of its last characters.
 
@@ -22,7 +22,7 @@ class TurnEnds:
     the model stops by generating the next role's token.
     """
 
-    def __init__(self, template: ChatTemplate, tokens: Tokens) -> None:
+    def __init__(self, template: ChatTemplate, tokens: TextTokenizer) -> None:
         self._template = template
         self._tokens = tokens
         after_answer = template.probe([PROBE_QUESTION, PROBE_ANSWER]).partition(PROBE)[2]

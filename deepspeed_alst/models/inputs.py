@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from deepspeed_alst.activations.plan import TowerNeed
-from deepspeed_alst.attention.sharded import TwoWay
+from deepspeed_alst.activations.plan import TowerMemory
+from deepspeed_alst.attention.call import TwoWay
 from deepspeed_alst.batch.documents import Documents, find_documents, like
 from deepspeed_alst.batch.layout import Layout
 from deepspeed_alst.config import Settings
@@ -102,10 +102,10 @@ class ShardedInputs:
         """Returns the slots of the tokens that get logits, `[batch, kept]`, or None if all tokens do."""
         return self.labels.kept_slots
 
-    def tower_need(self) -> TowerNeed:
+    def tower_memory(self) -> TowerMemory:
         """Returns the memory that the vision tower needs on this rank."""
         if not (self.tower and self.media):
-            return TowerNeed()
+            return TowerMemory()
         return self.tower.need_on_rank(self.media.values(), self.layout)
 
     def attend_two_ways(self, argument: str, masks: ImageMasks) -> None:

@@ -10,8 +10,7 @@ from transformers.modeling_utils import slice_logits_to_keep
 
 from deepspeed_alst.batch.documents import IGNORE, Documents, like
 from deepspeed_alst.batch.layout import Layout
-from deepspeed_alst.models.checks.stand_ins import is_plain
-from deepspeed_alst.models.structure.parts import HeadKind
+from deepspeed_alst.models.structure.parts import HeadKind, is_unquantized
 from deepspeed_alst.upstream.deepspeed import whole_shape
 
 
@@ -75,7 +74,7 @@ def vocabulary_of(head: nn.Module) -> int | None:
     # PEFT gives a tied copy of the head its sizes in the wrong order, so an unquantized weight is the better source.
     # It is found among the parameters because ZeRO-3 would gather a weight that is looked up by name.
     matrix = next((weight for weight in head.parameters() if len(whole_shape(weight)) == 2), None)
-    if matrix is not None and is_plain(matrix):
+    if matrix is not None and is_unquantized(matrix):
         return whole_shape(matrix)[0]
     return getattr(head, "out_features", None)
 

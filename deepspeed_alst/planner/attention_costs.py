@@ -2,8 +2,8 @@
 
 import math
 
+from deepspeed_alst.attention.call import MaskSpec
 from deepspeed_alst.attention.heads import HeadSplit
-from deepspeed_alst.attention.sharded import MaskSpec
 from deepspeed_alst.config import Settings
 from deepspeed_alst.planner.common import FP32_BYTES, chunks_per_rank
 from deepspeed_alst.planner.ledger import Counts

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from deepspeed_alst.activations.plan import Plan, Tiling, TowerNeed, TowerPlan
+from deepspeed_alst.activations.plan import Plan, Tiling, TowerMemory, TowerPlan
 from deepspeed_alst.config import SECTION
 from deepspeed_alst.loss.logprobs import Logprobs
 from deepspeed_alst.models.forward.prepared import prepared_of
@@ -80,7 +80,7 @@ class Budget:
             waiting_tokens=sum(earlier.workload.tokens for earlier in waiting),
             waiting_bytes=int(sum(earlier.held + earlier.held_for_images for earlier in waiting)),
         )
-        return Request(requirements, self._resources(inputs.device, requirements), inputs.tower_need()).as_ints()
+        return Request(requirements, self._resources(inputs.device, requirements), inputs.tower_memory()).as_ints()
 
     def plan(self, requests: Sequence[Sequence[int]], forward: Callable[..., Any], group: Group) -> Plan:
         """Returns the plan for the `request` of each rank of `group`. Raises `ValueError` if no plan fits.
@@ -134,7 +134,7 @@ class Budget:
         )
 
     def _plan_tower(
-        self, tower: TowerNeed, new: PlannedPass, waiting: list[PlannedPass], limits: MemoryLimits
+        self, tower: TowerMemory, new: PlannedPass, waiting: list[PlannedPass], limits: MemoryLimits
     ) -> TowerPlan:
         """Returns the vision encoder's plan, and notes in `new` what the encoder holds while the decoder runs."""
         settings = self._mpu.settings

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from deepspeed_alst.activations.plan import FORWARD, NEVER, Keep, Place, Plan, Tiling
+from deepspeed_alst.activations.plan import IN_FORWARD, NOT_STORED, LayerPlan, Place, Plan, Tiling
 from deepspeed_alst.planner.costs import PassCosts, RerunSeconds
 from deepspeed_alst.planner.limits import MemoryLimits
 from deepspeed_alst.planner.schedule import ChainLayer, schedule
@@ -18,7 +18,7 @@ _MOST_UNITS_PER_INPUT = 16
 
 def with_all_inputs(layer_count: int, tiling: Tiling, dropped: set[int]) -> Plan:
     """Returns the plan that keeps each layer's input, and attention's output in all but the `dropped` layers."""
-    keeps = (Keep(attention_from=NEVER if index in dropped else FORWARD) for index in range(layer_count))
+    keeps = (LayerPlan(attention_from=NOT_STORED if index in dropped else IN_FORWARD) for index in range(layer_count))
     return Plan(tuple(keeps), tiling)
 
 
@@ -99,16 +99,16 @@ def _units_per_input(costs: PassCosts, tiling: Tiling, limits: MemoryLimits, inp
     return min(max(units, 1), _MOST_UNITS_PER_INPUT)
 
 
-def _with_schedule(plan: Plan, scheduled: Sequence[Keep], chain_start: int, dropped: set[int]) -> Plan:
+def _with_schedule(plan: Plan, scheduled: Sequence[LayerPlan], chain_start: int, dropped: set[int]) -> Plan:
     """Returns `plan` with the stores of `scheduled`, which numbers the layers from `chain_start`."""
 
     def renumbered(stored_from: int) -> int:
-        return stored_from if stored_from in (NEVER, FORWARD) else stored_from + chain_start
+        return stored_from if stored_from in (NOT_STORED, IN_FORWARD) else stored_from + chain_start
 
     keeps = list(plan.layers[:chain_start])
     for index, keep in enumerate(scheduled, chain_start):
-        attention_from = renumbered(keep.attention_from) if index in dropped else FORWARD
-        keeps.append(Keep(input_from=renumbered(keep.input_from), attention_from=attention_from))
+        attention_from = renumbered(keep.attention_from) if index in dropped else IN_FORWARD
+        keeps.append(LayerPlan(input_from=renumbered(keep.input_from), attention_from=attention_from))
     return Plan(tuple(keeps), plan.tiling)
 
 
@@ -128,9 +128,9 @@ def with_offload(costs: PassCosts, plan: Plan, limits: MemoryLimits) -> Plan | N
     sizes = costs.stored_sizes(plan)
     candidates = []
     for index, keep in enumerate(plan.layers):
-        if keep.input_from == FORWARD and sizes.inputs[index]:
+        if keep.input_from == IN_FORWARD and sizes.inputs[index]:
             candidates.append(_StoredTensor(index, is_input=True, size=sizes.inputs[index]))
-        if keep.attention_from == FORWARD and sizes.attention_outputs[index]:
+        if keep.attention_from == IN_FORWARD and sizes.attention_outputs[index]:
             candidates.append(_StoredTensor(index, is_input=False, size=sizes.attention_outputs[index]))
     while sum(tensor.size for tensor in candidates) > limits.host + limits.disk:
         candidates.pop()

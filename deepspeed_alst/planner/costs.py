@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from deepspeed_alst.activations.plan import FORWARD, Place, Plan, Tiling
+from deepspeed_alst.activations.plan import IN_FORWARD, Place, Plan, Tiling
 from deepspeed_alst.config import Settings
 from deepspeed_alst.planner.cards import Card
 from deepspeed_alst.planner.common import FP32_BYTES, chunks_per_rank, gradient_sum_bytes, gradient_sum_work
@@ -103,11 +103,11 @@ class PassCosts:
                 stored += sum(inputs[layer] for layer in step.new_inputs)
                 stored += sum(outputs[layer] for layer in step.new_attentions)
             # The layer's own tensors count in its working memory. What a rerun has stored is always on the device.
-            if keep.input_place is Place.DEVICE or keep.input_from != FORWARD:
+            if keep.input_place is Place.DEVICE or keep.input_from != IN_FORWARD:
                 stored -= inputs[index]
-            if not step.attends and (keep.attention_place is Place.DEVICE or keep.attention_from != FORWARD):
+            if not step.attends and (keep.attention_place is Place.DEVICE or keep.attention_from != IN_FORWARD):
                 stored -= outputs[index]
-            fetches_ahead = index > 0 and plan.layers[index - 1].spills
+            fetches_ahead = index > 0 and plan.layers[index - 1].offloads
             working = self.working_bytes(
                 index, plan.tiling, keep.everything, not step.attends, fetches_ahead, gradients
             )
@@ -154,9 +154,9 @@ class PassCosts:
             else:
                 input_bytes = layer.input
                 output_bytes = layer.attention_output(plan.tiling)
-            if keep.input_from == FORWARD:
+            if keep.input_from == IN_FORWARD:
                 by_place[keep.input_place] += input_bytes
-            if keep.attention_from == FORWARD:
+            if keep.attention_from == IN_FORWARD:
                 by_place[keep.attention_place] += output_bytes
             inputs.append(input_bytes)
             outputs.append(output_bytes)

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
-from deepspeed_alst.activations.plan import Plan, TowerNeed
+from deepspeed_alst.activations.plan import Plan, TowerMemory
 from deepspeed_alst.config import Settings, accumulation_steps, compute_dtype, read_settings
 from deepspeed_alst.kernels.base import Capability
 from deepspeed_alst.models.intercept.mixers import mixer_mode, sharded_mixers
@@ -146,12 +146,12 @@ class StepEstimate:
         self._zero = ZeroStates(model.weights, config, cluster.gpus, settings.size)
         self.tokens = self._micro_batches * rows * length * replicas
 
-        self._tower = TowerNeed()
+        self._tower = TowerMemory()
         constraints = Constraints()
         if estimator.image_patches:
             if model.tower is None:
                 raise ValueError("This model has no vision tower. Leave out --image-patches.")
-            self._tower = model.tower.need(0, estimator.image_patches, rows * length // settings.size)
+            self._tower = model.tower.estimate_memory(0, estimator.image_patches, rows * length // settings.size)
             constraints = Constraints(may_rebuild=not model.tower.adds_between_layers)
         workload = Workload(rows * length, documents=rows)
         costs = PassCosts(model.profile(settings), settings, workload, self._card, cluster.ranks_on_node)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from deepspeed_alst.attention.sharded import AttentionCall, MaskSpec
+from deepspeed_alst.attention.call import AttentionCall, MaskSpec
 from deepspeed_alst.kernels.base import Capability
 from deepspeed_alst.kernels.expected import ExpectedKernels
 from deepspeed_alst.loss.logprobs import Logprobs

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from deepspeed_alst.attention.blocks import row_height
-from deepspeed_alst.attention.sharded import Attend, AttentionCall
+from deepspeed_alst.attention.call import Attend, AttentionCall
 from deepspeed_alst.kernels.base import Capability, Problem, empty_token_major
 from deepspeed_alst.kernels.table import KernelChoice
 from deepspeed_alst.models.intercept.attention import AttentionRoute, intercept_attention

@@ -14,11 +14,10 @@ import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from deepspeed_alst.models.checks.stand_ins import is_plain
 from deepspeed_alst.models.intercept.recorded import unrecorded
 from deepspeed_alst.models.loading.lora import Lora
 from deepspeed_alst.models.structure.families import model_class
-from deepspeed_alst.models.structure.parts import find_parts
+from deepspeed_alst.models.structure.parts import find_parts, is_unquantized
 from deepspeed_alst.upstream.deepspeed import whole_shape
 from deepspeed_alst.upstream.module_copy import StructuralCopy
 from deepspeed_alst.upstream.torch import autocast_accepts_meta, modules_in, own_weights
@@ -43,7 +42,7 @@ def copy_to_meta(model: PreTrainedModel, forward: Callable[..., Any], keeps_fuse
     or if it fails, the module's class's forward runs.
     """
     modules = modules_in(model)
-    if not all(is_plain(weight) for module in modules for weight in own_weights(module)):
+    if not all(is_unquantized(weight) for module in modules for weight in own_weights(module)):
         raise ValueError("quantized weights do not run on meta tensors")
     fused = [owner for module in modules for owner in bound_forwards(module)]
     # `kernels` keeps some of the fused forwards on modules that are no module's children.

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from deepspeed_alst.attention.sharded import MaskSpec
+from deepspeed_alst.attention.call import MaskSpec
 from deepspeed_alst.kernels.base import Problem
 from deepspeed_alst.planner.ledger import Counts
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from deepspeed_alst.activations.plan import TowerNeed
+from deepspeed_alst.activations.plan import TowerMemory
 
 
 class PassRequirements(NamedTuple):
@@ -34,7 +34,7 @@ class Request(NamedTuple):
 
     requirements: PassRequirements = PassRequirements()
     resources: RankResources = RankResources()
-    tower: TowerNeed = TowerNeed()
+    tower: TowerMemory = TowerMemory()
 
     def as_ints(self) -> list[int]:
         return [int(value) for value in (*self.requirements, *self.resources, *self.tower)]
@@ -45,5 +45,5 @@ class Request(NamedTuple):
         columns = iter(zip(*requests, strict=True))  # Each column has one field's values on all ranks.
         requirements = PassRequirements(**{name: max(next(columns)) for name in PassRequirements._fields})
         resources = RankResources(**{name: min(next(columns)) for name in RankResources._fields})
-        tower = TowerNeed(**{name: max(next(columns)) for name in TowerNeed._fields})
+        tower = TowerMemory(**{name: max(next(columns)) for name in TowerMemory._fields})
         return cls(requirements, resources, tower)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from deepspeed_alst.activations.plan import FORWARD, NEVER, Keep
+from deepspeed_alst.activations.plan import IN_FORWARD, NOT_STORED, LayerPlan
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,9 @@ class ChainLayer:
     free_units_with_attention: int  # the same, if a rerun has stored its attention's output
 
 
-def schedule(layers: Sequence[ChainLayer], input_units: int, offloaded: int, free_at_end: int) -> list[Keep] | None:
+def schedule(
+    layers: Sequence[ChainLayer], input_units: int, offloaded: int, free_at_end: int
+) -> list[LayerPlan] | None:
     """Returns what each layer stores and when, or None if nothing fits.
 
     Each stored input takes `input_units`, except for the first `offloaded` that the forward pass stores. At the end of
@@ -58,12 +60,12 @@ def schedule(layers: Sequence[ChainLayer], input_units: int, offloaded: int, fre
     start, stored = 0, 1
     while start < count:
         stop = int(next_start[start, stored])
-        stretches.input_from[start] = FORWARD
+        stretches.input_from[start] = IN_FORWARD
         stretches.note_stores(start, stop - 1, int(taken[stored]))
         start = stop
         stored += 1
     stores = zip(stretches.input_from, stretches.attention_from, strict=True)
-    return [Keep(input_from=input_from, attention_from=attention_from) for input_from, attention_from in stores]
+    return [LayerPlan(input_from=input_from, attention_from=attention_from) for input_from, attention_from in stores]
 
 
 def _backward_fits(layer: ChainLayer) -> bool:
@@ -85,8 +87,8 @@ class _Stretches:
         count = len(layers)
         self._layers = layers
         self._input_units = input_units
-        self.input_from = [NEVER] * count
-        self.attention_from = [NEVER] * count
+        self.input_from = [NOT_STORED] * count
+        self.attention_from = [NOT_STORED] * count
 
         # These arrays are `[layers, 1]`.
         rerun = np.array([[layer.rerun_seconds] for layer in layers])

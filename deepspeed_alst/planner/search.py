@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from deepspeed_alst.activations.plan import EVERYTHING, FORWARD, Plan, Tiling
+from deepspeed_alst.activations.plan import EVERYTHING, IN_FORWARD, Plan, Tiling
 from deepspeed_alst.config import Settings
 from deepspeed_alst.planner.checkpoints import with_all_inputs, with_best_inputs, with_offload
 from deepspeed_alst.planner.costs import MemoryUse, PassCosts, RerunSeconds
@@ -39,7 +39,7 @@ def ample_plan(settings: Settings, layer_count: int) -> Plan:
     pinned = settings.model_fields_set
     pins_tiles = "tiled_mlp" in pinned and settings.tiled_mlp
     pins_checkpoints = "activation_checkpointing" in pinned or "keep_attention_output" in pinned
-    if pins_tiles or pins_checkpoints or configured.layers[0].spills:
+    if pins_tiles or pins_checkpoints or configured.layers[0].offloads:
         return configured
     return configured.with_all(EVERYTHING)
 
@@ -63,7 +63,7 @@ class PlanSearch:
         ):
             self._may_keep_graphs = False
         # Offload to "cpu" or "nvme" pins all checkpoints there.
-        has_free_checkpoints = settings.activation_checkpointing and not self._configured.layers[0].spills
+        has_free_checkpoints = settings.activation_checkpointing and not self._configured.layers[0].offloads
         self._may_drop_attention = has_free_checkpoints and "keep_attention_output" not in pinned
         self._may_rebuild_inputs = (
             has_free_checkpoints and constraints.may_rebuild and "activation_checkpointing" not in pinned
@@ -188,7 +188,7 @@ class PlanSearch:
 
     def _configured_drops(self) -> set[int]:
         """Returns the layers whose attention output the config drops."""
-        return {index for index, keep in enumerate(self._configured.layers) if keep.attention_from != FORWARD}
+        return {index for index, keep in enumerate(self._configured.layers) if keep.attention_from != IN_FORWARD}
 
     def _plans_dropping(
         self, dropped: set[int], tiling: Tiling, limits: MemoryLimits, times: Sequence[RerunSeconds], coarse: bool

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from deepspeed_alst.activations.stored import Stored
 from deepspeed_alst.devices import autocast_dtype
-from deepspeed_alst.tiling.gradients import GradientSums
-from deepspeed_alst.tiling.gradients import in_order as in_order
+from deepspeed_alst.tiling.gradients import GradientSums, in_order
 from deepspeed_alst.tiling.rerun import ModuleState, RngState
 from deepspeed_alst.tiling.tiles import FindTokenDim, JoinedResults, Tile, cut
 from deepspeed_alst.trees import at, tensors_in, with_tensors, without_tensors

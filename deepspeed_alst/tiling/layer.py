@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from deepspeed_alst.activations.plan import FORWARD
+from deepspeed_alst.activations.plan import IN_FORWARD
 from deepspeed_alst.activations.stored import StoredLayer
 from deepspeed_alst.tiling.call import TiledCall
 from deepspeed_alst.tiling.gradients import GradientSums
@@ -59,7 +59,7 @@ class LayerRunner(TiledCall):
         if self._program.keeps_graph:
             self._forward_with_graph(inputs)
             return []
-        keep = self.differentiable and self.stored.keep.attention_from == FORWARD
+        keep = self.differentiable and self.stored.keep.attention_from == IN_FORWARD
         return self._flatten(LayerForward(self, self._program, inputs).run(keep))
 
     def rerun(self, target: int) -> Tensor:

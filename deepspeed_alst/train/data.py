@@ -7,9 +7,7 @@ from pathlib import Path
 
 from deepspeed_alst.corpus.encode import Encoder
 from deepspeed_alst.corpus.images import MODALITIES
-from deepspeed_alst.corpus.mixture import corpora
 from deepspeed_alst.corpus.packing import Rows
-from deepspeed_alst.corpus.version_1 import corpora_of_version_1
 from deepspeed_alst.train.compatibility import Compatibility
 from deepspeed_alst.train.evaluation import Evaluation
 from deepspeed_alst.train.needles import make_needles
@@ -33,7 +31,7 @@ class RunData:
             args = argparse.Namespace(**(vars(args) | {"sources": []}))
         read_corpora = corpora_of_version_1 if compatibility.reads_data_as_version_1 else corpora
         training, held_out = read_corpora(args, encoder, Path(args.output_dir))
-        needles = make_needles(held_out.values(), encoder.tokens, args.max_length) if args.eval_needles else []
+        needles = make_needles(held_out.values(), encoder.text_tokenizer, args.max_length) if args.eval_needles else []
         evaluation = Evaluation(held_out, needles) if held_out else None
         return cls(encoder, training, evaluation)
 
@@ -69,7 +67,7 @@ class RunData:
         """Returns the model's stop tokens and the further ones that end the data's answers, or [] if it adds none."""
         if self.training is None or not self.training.summary.get("new_stops"):
             return []
-        return [*sorted(self.encoder.tokens.stops), *self.training.summary["new_stops"]]
+        return [*sorted(self.encoder.text_tokenizer.stops), *self.training.summary["new_stops"]]
 
 
 def _contains(rows: Rows, modality: str) -> bool:

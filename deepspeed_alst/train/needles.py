@@ -10,7 +10,7 @@ from torch import Tensor
 
 from deepspeed_alst.batch.documents import IGNORE
 from deepspeed_alst.corpus.packing import PackedRows
-from deepspeed_alst.corpus.tokens import Tokens
+from deepspeed_alst.corpus.tokens import TextTokenizer
 
 _DEPTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
 _LENGTH_COUNT = 5  # The lengths go down from `--max-length` by halves.
@@ -49,7 +49,7 @@ class Needle:
         return {"input_ids": ids, "labels": labels}
 
 
-def make_needles(sources: Iterable[PackedRows], tokens: Tokens, max_length: int) -> list[Needle]:
+def make_needles(sources: Iterable[PackedRows], tokens: TextTokenizer, max_length: int) -> list[Needle]:
     """Returns a needle for each length and depth, shortest first. They are the same in every run, so runs compare.
 
     A length is left out if less than half of its documents would be filler.
@@ -68,7 +68,9 @@ def make_needles(sources: Iterable[PackedRows], tokens: Tokens, max_length: int)
     return needles
 
 
-def _make_needle(length: int, depth: float, haystack: np.ndarray, tokens: Tokens, generator: random.Random) -> Needle:
+def _make_needle(
+    length: int, depth: float, haystack: np.ndarray, tokens: TextTokenizer, generator: random.Random
+) -> Needle:
     def encode(text: str) -> list[int]:
         return tokens.ids(text, parse_special=False, continues=True).tolist()
 
@@ -97,7 +99,7 @@ def _common_prefix_length(shorter: list[int], longer: list[int]) -> int:
     return len(shorter)
 
 
-def _make_haystack(sources: Iterable[PackedRows], tokens: Tokens, length: int) -> np.ndarray:
+def _make_haystack(sources: Iterable[PackedRows], tokens: TextTokenizer, length: int) -> np.ndarray:
     """Returns at least `length` tokens of the evaluation text without special tokens, repeated if it is too short."""
     special_ids = list(tokens.tokenizer.added_tokens_decoder)
     parts = []

@@ -21,13 +21,13 @@ from deepspeed_alst.train.checkpoints import Checkpoints
 from deepspeed_alst.train.companions import Companions
 from deepspeed_alst.train.engine import start_engine, try_config
 from deepspeed_alst.train.export import ModelWriter
+from deepspeed_alst.train.forecast import Forecast, forecast
 from deepspeed_alst.train.model import check_positions, describe_trained_weights, load_model, set_up_tower
 from deepspeed_alst.train.optimizer import keeping_hyperparameters
 from deepspeed_alst.train.output_dir import claim_output_dir
 from deepspeed_alst.train.run_state import WEIGHTS_CHECKSUM, RunState, dtype_name
 from deepspeed_alst.train.spec import Configs, RunSpec, specify_run
 from deepspeed_alst.train.stalls import StallWatch
-from deepspeed_alst.train.verdict import Forecast, forecast
 
 Say = Callable[[str], None]  # A `Say` prints a line for the user, on rank 0 only.
 

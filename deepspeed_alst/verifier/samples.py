@@ -121,9 +121,6 @@ def collate_padded(documents: Sequence[ModelArguments], side: str = "right") -> 
     return batch
 
 
-padded = collate_padded
-
-
 def _joined_media(batches: Sequence[Mapping[str, Tensor]]) -> ModelArguments:
     """Concatenates the arguments of these batches that describe images and videos."""
     names = sorted({name for batch in batches for name in batch if name not in _PER_TOKEN_ARGUMENTS})

@@ -10,7 +10,7 @@ from deepspeed_alst.corpus.packing import Corpus
 @pytest.fixture(scope="session")
 def encoder(model_folder):
     encoder = Encoder(str(model_folder), 49152)
-    _ = encoder.tokens  # This is built once, so that the copies in `read` share it.
+    _ = encoder.text_tokenizer  # This is built once, so that the copies in `read` share it.
     return encoder
 
 

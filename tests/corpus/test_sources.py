@@ -8,7 +8,7 @@ import pytest
 
 from deepspeed_alst.corpus import model_files
 from deepspeed_alst.corpus.encode import Encoder
-from deepspeed_alst.corpus.mixture import corpora
+from deepspeed_alst.corpus.mixture import load_corpora
 from deepspeed_alst.corpus.packing import Corpus
 from deepspeed_alst.corpus.sources import Selection
 from deepspeed_alst.train.arguments import parse
@@ -135,7 +135,7 @@ def test_a_run_reads_no_output_and_knows_what_is_not_held_out(encoder, folder, t
 
     def both(output):
         flags = f"--data={data}", f"--eval-data={data}", f"--output-dir={output}"
-        return corpora(parse(["--deepspeed_config=c", "--model=m", "--max-length=9", *flags]), encoder, output)
+        return load_corpora(parse(["--deepspeed_config=c", "--model=m", "--max-length=9", *flags]), encoder, output)
 
     with pytest.raises(ValueError, match="--output-dir lies in"):
         both(data / "out")
@@ -149,7 +149,7 @@ def test_each_of_several_paths_is_known_as_training_data(encoder, folder, tmp_pa
     paths = [str(data / name) for name in ("a.jsonl", "b.jsonl", "c.jsonl")]
     flags = "--data", *paths[:2], "--eval-data", *paths, f"--output-dir={tmp_path / 'out'}"
     args = parse(["--deepspeed_config=c", "--model=m", "--max-length=200", *flags])
-    _, evaluation = corpora(args, encoder, tmp_path / "out")
+    _, evaluation = load_corpora(args, encoder, tmp_path / "out")
     assert ["nothing is held out" in evaluation[path].describe() for path in paths] == [True, True, False]
 
 

@@ -14,7 +14,7 @@ from transformers import LlamaTokenizer
 from deepspeed_alst.corpus import build, tokens
 from deepspeed_alst.corpus.encode import Encoder
 from deepspeed_alst.corpus.options import DataOptions
-from deepspeed_alst.corpus.tokens import Tokens
+from deepspeed_alst.corpus.tokens import TextTokenizer
 from tests.corpus.rows import CHAT, everything, lines, trained
 
 CODE = Path(argparse.__file__).read_text()[:30_000]
@@ -59,7 +59,7 @@ def tokenizer(request, tokenizers):
 
 @pytest.fixture(scope="module")
 def wrapped(tokenizer):
-    return Tokens(tokenizer)
+    return TextTokenizer(tokenizer)
 
 
 @pytest.fixture(scope="module")

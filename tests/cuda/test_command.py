@@ -18,7 +18,7 @@ from benchmarks.real_models import real_config
 from deepspeed_alst.planner import budget
 from deepspeed_alst.planner.meta_model import build_on_meta
 from deepspeed_alst.train import __main__ as command
-from deepspeed_alst.train import verdict
+from deepspeed_alst.train import forecast
 from deepspeed_alst.train.source_weights import SourceWeights
 from mock_h100.card import card
 from mock_h100.triton_tuning import take_first_configs
@@ -105,7 +105,7 @@ def _run(folder, config, tokens, liger=False, hub_kernels="0"):
         warnings.catch_warnings(record=True) as caught,
         mock.patch("sys.argv", ["train", *flags, f"--max-length={tokens}", "--steps=2"]),
         mock.patch.object(budget, "free_on_host", free_on_host),
-        mock.patch.object(verdict, "free_on_host", free_on_host),
+        mock.patch.object(forecast, "free_on_host", free_on_host),
         mock.patch.object(SourceWeights, "write", return_value=False),
         Values(SMALL),
         recorded_steps() as records,

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from deepspeed_alst import config
-from deepspeed_alst.attention.sharded import MaskSpec
+from deepspeed_alst.attention.call import MaskSpec
 from deepspeed_alst.kernels.base import Problem
 from deepspeed_alst.kernels.cudnn import CudnnKernel
 from deepspeed_alst.kernels.efficient import EfficientKernel

@@ -8,7 +8,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from deepspeed_alst.attention.sharded import AttentionCall, MaskSpec, ShardedSequence
+from deepspeed_alst.attention.call import AttentionCall, MaskSpec
+from deepspeed_alst.attention.sequence import ShardedSequence
+from deepspeed_alst.attention.sharded import attend_shard
+from deepspeed_alst.batch.segments import Segments
 from deepspeed_alst.kernels import cpu
 from deepspeed_alst.kernels.base import Block, SoftmaxOptions
 from deepspeed_alst.kernels.flex import FlexKernel
@@ -29,7 +32,7 @@ WITH_SOFTCAP = [backend.name for backend in BACKENDS if backend.takes_softcap]
 
 def sequence_of(lengths, choice, head_chunks=None):
     """Returns a sequence of documents with these lengths, on one rank."""
-    return ShardedSequence(Topology(), [0, *itertools.accumulate(lengths)], choice, head_chunks)
+    return ShardedSequence(Topology(), Segments.of_documents([0, *itertools.accumulate(lengths)]), choice, head_chunks)
 
 
 def check_attention(choice, mask, softcap=None, lengths=LENGTHS, device="cpu", dtype=torch.float64, tolerance=1e-9):
@@ -43,7 +46,7 @@ def check_attention(choice, mask, softcap=None, lengths=LENGTHS, device="cpu", d
     shapes = (6, total, 10), (2, total, 10), (2, total, 4), (6,)
     inputs = [torch.randn(shape, dtype=dtype, device=device, requires_grad=True) for shape in shapes]
     sequence = sequence_of(lengths, choice, head_chunks=3 if mask.window else 1)
-    out = sequence.attend(AttentionCall(*inputs, SoftmaxOptions(0.3, softcap), mask))
+    out = attend_shard(sequence, AttentionCall(*inputs, SoftmaxOptions(0.3, softcap), mask))
     # Head 0 gets no gradient, and head 1 a gradient whose square underflows in fp32.
     out_grad = torch.randn_like(out) * torch.tensor([0, 1e-25, 1, 1, 1, 1]).to(out)[:, None, None]
     grads = torch.autograd.grad(out, inputs, out_grad)
@@ -146,7 +149,7 @@ def test_fused_dropout_is_replayed():
     def attend(q, k, v, dropout=0.4):
         torch.manual_seed(3)
         call = AttentionCall(q, k, v, None, SoftmaxOptions(0.3, dropout=dropout), MaskSpec(window=9))
-        return sequence_of([3, 11], choice).attend(call)
+        return attend_shard(sequence_of([3, 11], choice), call)
 
     qkv = [torch.randn(heads, 14, 2, dtype=torch.float64, requires_grad=True) for heads in (4, 2, 2)]
     with card(any_dtype=True, side=2) as operators:

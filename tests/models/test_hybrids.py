@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import deepspeed_alst
-from deepspeed_alst.activations.plan import NEVER, Keep, Plan, Tiling
+from deepspeed_alst.activations.plan import NOT_STORED, LayerPlan, Plan, Tiling
 from deepspeed_alst.planner import budget
 from deepspeed_alst.planner.ledger import Ledger
 from tests.harness import (
@@ -125,7 +125,7 @@ def _dropout_is_replayed(model):
         torch._foreach_add_([param.data for param in params], directions, alpha=step)
         return model(**batch(1, 21)).loss
 
-    plan = Plan((Keep(attention_from=NEVER), Keep()), Tiling(4, 4, None))
+    plan = Plan((LayerPlan(attention_from=NOT_STORED), LayerPlan()), Tiling(4, 4, None))
     with mock.patch.object(budget.Budget, "plan", lambda *_: plan):
         slope = sum((g * d).sum() for g, d in zip(torch.autograd.grad(loss_at(0), params), directions, strict=True))
         torch.distributed.all_reduce(slope)

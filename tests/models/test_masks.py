@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers.masking_utils import sliding_window_causal_mask_function
 
-from deepspeed_alst.attention.sharded import MaskSpec
+from deepspeed_alst.attention.call import MaskSpec
 from deepspeed_alst.models.intercept.masks import overlay_error
 
 

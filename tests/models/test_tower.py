@@ -43,6 +43,6 @@ def test_the_estimate_errs_high_by_a_bounded_factor(family, attention, dtype):
         features = torch.cat(list(tower.encoder("image")(*inputs).pooler_output))
         graph_bytes = ledger.live
         features.sum().backward()
-    estimate = tower.need(PATCHES, largest=SIDE_IN_PATCHES**2, tokens=len(features))
+    estimate = tower.estimate_memory(PATCHES, largest=SIDE_IN_PATCHES**2, tokens=len(features))
     assert 1 <= estimate.graph / graph_bytes <= 4
     assert 1 <= (estimate.fixed + PATCHES * estimate.per_patch) / ledger.peak <= 4

@@ -13,7 +13,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import deepspeed_alst
-from deepspeed_alst.activations.plan import FORWARD, NEVER, Keep, Place, Plan, Tiling
+from deepspeed_alst.activations.plan import IN_FORWARD, NOT_STORED, LayerPlan, Place, Plan, Tiling
 from deepspeed_alst.attention.sharded import Attention
 from deepspeed_alst.models.forward.prepared import prepared_of
 from deepspeed_alst.planner import budget, live_model
@@ -54,18 +54,18 @@ def least_in(refusal):
     return int(re.search(r"at least ([\d,]+) bytes", str(refusal.value))[1].replace(",", ""))
 
 
-def random_plan(generator, count, spills=True):
+def random_plan(generator, count, offloads=True):
     """Returns any valid plan for `count` layers, including plans that the search would never take."""
     checkpointed = generator.choice([count, count, generator.randrange(count)])
-    places = list(Place) if spills else [Place.DEVICE]
+    places = list(Place) if offloads else [Place.DEVICE]
     keeps = []
     for index in range(checkpointed):
-        input_from = FORWARD if index == 0 else generator.choice([FORWARD, *range(index, count)])
-        attention_from = generator.choice([FORWARD, NEVER, generator.randrange(index, count)])
+        input_from = IN_FORWARD if index == 0 else generator.choice([IN_FORWARD, *range(index, count)])
+        attention_from = generator.choice([IN_FORWARD, NOT_STORED, generator.randrange(index, count)])
         input_place, attention_place = generator.choices(places, k=2)
-        keep = Keep(input_from=input_from, attention_from=attention_from)
+        keep = LayerPlan(input_from=input_from, attention_from=attention_from)
         keeps.append(replace(keep, input_place=input_place, attention_place=attention_place))
-    keeps += [Keep(everything=True)] * (count - checkpointed)
+    keeps += [LayerPlan(everything=True)] * (count - checkpointed)
     return Plan(tuple(keeps), Tiling(layer=generator.choice([3, 99]), loss=4, head_chunks=None))
 
 
@@ -158,11 +158,11 @@ def _down_the_ladder(folder):
     assert some_graphs[-1].everything and not some_graphs[0].everything
 
     leanest = _layers_under(least)
-    assert all(keep.attention_from != FORWARD for keep in leanest)
-    assert any(keep.input_from != FORWARD for keep in leanest)
+    assert all(keep.attention_from != IN_FORWARD for keep in leanest)
+    assert any(keep.input_from != IN_FORWARD for keep in leanest)
 
     on_disk = _layers_under(least, oracle_too=True, activation_offload={"device": "auto", "nvme_path": folder})
-    assert on_disk[0].spills and not any(Place.HOST in (keep.input_place, keep.attention_place) for keep in on_disk)
+    assert on_disk[0].offloads and not any(Place.HOST in (keep.input_place, keep.attention_place) for keep in on_disk)
 
 
 def test_each_budget_holds_and_is_used(ranks, tmp_path):
@@ -171,7 +171,7 @@ def test_each_budget_holds_and_is_used(ranks, tmp_path):
 
 def _just_above_the_least():
     layers = _layers_under(int(_needed(unpinned()) * 1.04))
-    assert {keep.attention_from == FORWARD for keep in layers} == {True, False}
+    assert {keep.attention_from == IN_FORWARD for keep in layers} == {True, False}
 
 
 @pytest.mark.extended
@@ -220,7 +220,7 @@ def _replicas_of_unequal_length():
         mock.patch.object(budget.Budget, "plan", recording(budget.Budget.plan, plans)),
     ):
         matches_oracle([batch(1, length, seed) for seed, length in enumerate([600, 9, 9, 600])], config, model)
-    assert any(keep.input_from != FORWARD for keep in plans[-1].layers)
+    assert any(keep.input_from != IN_FORWARD for keep in plans[-1].layers)
     return plans
 
 
@@ -305,7 +305,7 @@ def _weights_are_released(plan):
 
 
 @pytest.mark.parametrize(
-    "keeps", [[Keep(everything=True)] * 5, [Keep()] + [Keep(input_from=4)] * 4], ids=["graphs", "reruns"]
+    "keeps", [[LayerPlan(everything=True)] * 5, [LayerPlan()] + [LayerPlan(input_from=4)] * 4], ids=["graphs", "reruns"]
 )
 def test_zero_3_frees_each_layer_s_weights(ranks, keeps):
     assert ranks(2).run(_weights_are_released, Plan(tuple(keeps), Tiling(5, 5, None))) == [1, 1]

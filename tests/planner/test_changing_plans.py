@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import deepspeed_alst
-from deepspeed_alst.activations.plan import Keep, Plan
+from deepspeed_alst.activations.plan import LayerPlan, Plan
 from deepspeed_alst.models.forward.prepared import prepared_of
 from deepspeed_alst.planner import budget
 from deepspeed_alst.planner.ledger import Ledger
@@ -41,11 +41,11 @@ def _dropout_is_replayed():
             return {name: grad for name, grad in gradients(model, model(**rows).loss).items() if grad is not None}
 
     for _ in range(4):
-        plan = random_plan(generator, 5, spills=False)
-        plain = Plan(tuple(Keep(keep.everything) for keep in plan.layers), plan.tiling)
+        plan = random_plan(generator, 5, offloads=False)
+        plain = Plan(tuple(LayerPlan(keep.everything) for keep in plan.layers), plan.tiling)
         assert_close(gradients_under(plan), gradients_under(plain), 1e-5)
     # A kept graph that is gone is made again with the same masks.
-    with mock.patch.object(budget.Budget, "plan", lambda *_: plan.with_all(Keep(everything=True))):
+    with mock.patch.object(budget.Budget, "plan", lambda *_: plan.with_all(LayerPlan(everything=True))):
         loss = model(**rows).loss
     trained = [param for param in model.parameters() if param.requires_grad]
     from_kept_graph = torch.autograd.grad(loss, trained, retain_graph=True)
@@ -88,8 +88,8 @@ def _several_passes(lengths, factor, model, section):
     ],
     ids=str,
 )
-def test_earlier_passes_free_memory_for_later_ones(ranks, tmp_path, lengths, factor, family, spills):
-    section = {"activation_offload": {"device": "auto", "nvme_path": str(tmp_path)}} if spills else {}
+def test_earlier_passes_free_memory_for_later_ones(ranks, tmp_path, lengths, factor, family, offloads):
+    section = {"activation_offload": {"device": "auto", "nvme_path": str(tmp_path)}} if offloads else {}
     ranks(2).run(_several_passes, lengths, factor, hybrid() if family == "hybrid" else narrow(), section)
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import deepspeed_alst
-from deepspeed_alst.activations.plan import NEVER, Keep, Place, Plan, Tiling
+from deepspeed_alst.activations.plan import NOT_STORED, LayerPlan, Place, Plan, Tiling
 from deepspeed_alst.config import read_settings
 from deepspeed_alst.kernels.cpu import CpuKernel
 from deepspeed_alst.planner.budget import Budget
@@ -27,16 +27,16 @@ LAYERS, TOKENS = 4, 1024
 SIZES = {"hidden_size": 64, "intermediate_size": 224, "vocab_size": 1000, "max_position_embeddings": TOKENS}
 HOST = Place.HOST
 KEEPS = {
-    "graphs": [Keep(everything=True)] * LAYERS,
-    "checkpoints": [Keep()] * LAYERS,
-    "no attention": [Keep(attention_from=NEVER)] * LAYERS,
+    "graphs": [LayerPlan(everything=True)] * LAYERS,
+    "checkpoints": [LayerPlan()] * LAYERS,
+    "no attention": [LayerPlan(attention_from=NOT_STORED)] * LAYERS,
     "rebuilt": [
-        Keep(attention_from=NEVER),
-        Keep(input_from=3, attention_from=3),
-        Keep(input_from=3, attention_from=NEVER),
-        Keep(input_from=3),
+        LayerPlan(attention_from=NOT_STORED),
+        LayerPlan(input_from=3, attention_from=3),
+        LayerPlan(input_from=3, attention_from=NOT_STORED),
+        LayerPlan(input_from=3),
     ],
-    "offloaded": [Keep(input_place=HOST, attention_place=HOST)] * LAYERS,
+    "offloaded": [LayerPlan(input_place=HOST, attention_place=HOST)] * LAYERS,
 }
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import deepspeed_alst
-from deepspeed_alst.activations.plan import NEVER, Keep, Place, Plan, Tiling
+from deepspeed_alst.activations.plan import NOT_STORED, LayerPlan, Place, Plan, Tiling
 from deepspeed_alst.config import read_settings
 from deepspeed_alst.models.forward.prepared import prepared_of
 from deepspeed_alst.planner import budget
@@ -25,18 +25,18 @@ from tests.harness import (
 )
 from tests.planner.test_budget import unpinned
 
-ON_HOST = Keep(input_place=Place.HOST, attention_place=Place.HOST)
+ON_HOST = LayerPlan(input_place=Place.HOST, attention_place=Place.HOST)
 
 
 @pytest.mark.parametrize(
     ("section", "keep"),
     [
-        ({}, Keep(everything=True)),
-        ({"tiled_mlp": False, "tiled_loss": 7, "activation_offload": {"device": "auto"}}, Keep(everything=True)),
-        ({"activation_checkpointing": True}, Keep()),
-        ({"keep_attention_output": True}, Keep()),
-        ({"tiled_mlp": 5}, Keep()),
-        ({"keep_attention_output": False}, Keep(attention_from=NEVER)),
+        ({}, LayerPlan(everything=True)),
+        ({"tiled_mlp": False, "tiled_loss": 7, "activation_offload": {"device": "auto"}}, LayerPlan(everything=True)),
+        ({"activation_checkpointing": True}, LayerPlan()),
+        ({"keep_attention_output": True}, LayerPlan()),
+        ({"tiled_mlp": 5}, LayerPlan()),
+        ({"keep_attention_output": False}, LayerPlan(attention_from=NOT_STORED)),
         ({"activation_offload": {"device": "cpu"}}, ON_HOST),
     ],
     ids=str,
@@ -82,7 +82,7 @@ def _with_a_hook_between_layers():
     plain.model.layers[0].register_forward_hook(lambda _, args, out: out.mul_(2))
     model = copy.deepcopy(plain)
     deepspeed_alst.prepare(model, unpinned())
-    rebuilding = Plan((Keep(), Keep(input_from=2), Keep(input_from=2)), Tiling(5, 5, None))
+    rebuilding = Plan((LayerPlan(), LayerPlan(input_from=2), LayerPlan(input_from=2)), Tiling(5, 5, None))
     with mock.patch.object(budget.Budget, "plan", lambda *_: rebuilding), pytest.warns(match="kept and not rebuilt"):
         got = gradients(model, model(**batch()).loss, summed=True)
     assert_close(got, gradients(plain, plain(**batch()).loss))

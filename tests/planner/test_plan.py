@@ -6,7 +6,7 @@ import json
 import pytest
 from transformers import AutoConfig
 
-from deepspeed_alst.activations.plan import FORWARD, Keep, Place
+from deepspeed_alst.activations.plan import IN_FORWARD, LayerPlan, Place
 from deepspeed_alst.cli import main
 from deepspeed_alst.config import load_config
 from deepspeed_alst.models.loading.lora import Lora
@@ -120,12 +120,17 @@ def test_longer_rows_go_down_the_ladder(llama):
     short, middle, long, longer = (
         llama.step(BASE, length).plan.layers for length in (1 << 14, 1 << 17, 1 << 20, 1 << 21)
     )
-    assert all(keep.everything for keep in short) and middle[-1].everything and middle[0] == Keep()
-    assert all(keep.attention_from == FORWARD for keep in long) and any(keep.input_from != FORWARD for keep in long)
-    assert longer[0].attention_from != FORWARD == longer[-1].attention_from
+    assert all(keep.everything for keep in short) and middle[-1].everything and middle[0] == LayerPlan()
+    assert all(keep.attention_from == IN_FORWARD for keep in long) and any(
+        keep.input_from != IN_FORWARD for keep in long
+    )
+    assert longer[0].attention_from != IN_FORWARD == longer[-1].attention_from
     with_offload = changed(BASE, {"sequence_parallel.activation_offload": {"device": "auto"}})
     offloaded = llama.step(with_offload, 1 << 21).plan.layers
-    assert offloaded[0] == Keep(input_place=Place.HOST, attention_place=Place.HOST) and offloaded[-5:] == (Keep(),) * 5
+    assert (
+        offloaded[0] == LayerPlan(input_place=Place.HOST, attention_place=Place.HOST)
+        and offloaded[-5:] == (LayerPlan(),) * 5
+    )
 
 
 @pytest.mark.extended
@@ -137,7 +142,7 @@ def test_windowed_layers_drop_their_attention_first():
         budget -= GIB // 2
         section = {"size": 4, "activation_memory": budget, "activation_checkpointing": True, "tiled_loss": True}
         layers = estimator.step({**BASE, "sequence_parallel": section}, 1 << 18).plan.layers
-        dropped = {kind for kind, keep in zip(kinds, layers, strict=True) if keep.attention_from != FORWARD}
+        dropped = {kind for kind, keep in zip(kinds, layers, strict=True) if keep.attention_from != IN_FORWARD}
     assert dropped == {"sliding_attention"}
 
 

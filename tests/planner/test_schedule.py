@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from deepspeed_alst.activations.plan import FORWARD, NEVER, Keep, Plan, Tiling
+from deepspeed_alst.activations.plan import IN_FORWARD, NOT_STORED, LayerPlan, Plan, Tiling
 from deepspeed_alst.planner.schedule import ChainLayer, schedule
 
 
@@ -18,8 +18,8 @@ def keeping_attention(rerun_seconds, free_units):
 def seconds_of(keeps, layers, input_units, free_at_end):
     """Returns the time of a schedule by following what backward does, or infinity if the schedule does not fit."""
     pairs = zip(keeps, layers, strict=True)
-    keeps = [keep if layer.attention_units else Keep(input_from=keep.input_from) for keep, layer in pairs]
-    inputs = {index for index, keep in enumerate(keeps) if keep.input_from == FORWARD}
+    keeps = [keep if layer.attention_units else LayerPlan(input_from=keep.input_from) for keep, layer in pairs]
+    inputs = {index for index, keep in enumerate(keeps) if keep.input_from == IN_FORWARD}
     attentions = set()
     if input_units * len(inputs) > free_at_end:
         return math.inf
@@ -52,16 +52,16 @@ def test_no_way_to_store_inputs_is_faster(seed):
 
     ours = seconds_of(schedule(layers, input_units, 0, free_at_end), layers, input_units, free_at_end)
     assert ours < math.inf
-    choices = [[FORWARD]] + [[FORWARD, *range(index, count)] for index in range(1, count)]
+    choices = [[IN_FORWARD]] + [[IN_FORWARD, *range(index, count)] for index in range(1, count)]
     for stores in itertools.product(*choices):
-        keeps = [Keep(input_from=store, attention_from=NEVER) for store in stores]
+        keeps = [LayerPlan(input_from=store, attention_from=NOT_STORED) for store in stores]
         assert ours <= seconds_of(keeps, layers, input_units, free_at_end)
 
 
 def test_stretches_between_stored_inputs_grow_toward_the_front():
     """With 35 vectors beside those of the layer in backward, 32 layers keep each attention output and 5 inputs."""
     layers = [keeping_attention(1, 35 - index) for index in range(32)]
-    starts = [index for index, keep in enumerate(schedule(layers, 1, 0, 99)) if keep.input_from == FORWARD]
+    starts = [index for index, keep in enumerate(schedule(layers, 1, 0, 99)) if keep.input_from == IN_FORWARD]
     lengths = [stop - start for start, stop in itertools.pairwise([*starts, 32])]
     assert len(lengths) == 5 and lengths[-3:] == [7, 3, 1]
 
@@ -69,14 +69,14 @@ def test_stretches_between_stored_inputs_grow_toward_the_front():
 def test_a_rerun_stores_attention_s_output_where_that_fits():
     layer = ChainLayer(rerun_seconds=10, attend_seconds=9, attention_units=1, free_units=6, free_units_with_attention=6)
     assert schedule([layer] * 4, 1, 0, 1) == [
-        Keep(input_from=FORWARD, attention_from=3),
-        Keep(input_from=3, attention_from=3),
-        Keep(input_from=3, attention_from=3),
-        Keep(input_from=3, attention_from=NEVER),
+        LayerPlan(input_from=IN_FORWARD, attention_from=3),
+        LayerPlan(input_from=3, attention_from=3),
+        LayerPlan(input_from=3, attention_from=3),
+        LayerPlan(input_from=3, attention_from=NOT_STORED),
     ]
 
 
 def test_offloaded_inputs_take_no_device_memory():
     layers = [keeping_attention(1, free_units=0)] * 6
     assert schedule(layers, 1, offloaded=0, free_at_end=9) is None
-    assert [keep.input_from for keep in schedule(layers, 1, offloaded=6, free_at_end=9)] == [FORWARD] * 6
+    assert [keep.input_from for keep in schedule(layers, 1, offloaded=6, free_at_end=9)] == [IN_FORWARD] * 6

@@ -13,7 +13,7 @@ from transformers.models.lfm2.modeling_lfm2 import Lfm2ShortConv
 from transformers.models.qwen3_next import modeling_qwen3_next as qwen
 
 import deepspeed_alst
-from deepspeed_alst.activations.plan import EVERYTHING, NEVER, Keep, Plan, Tiling
+from deepspeed_alst.activations.plan import EVERYTHING, NOT_STORED, LayerPlan, Plan, Tiling
 from deepspeed_alst.attention.sharded import Attention
 from deepspeed_alst.models import points
 from deepspeed_alst.models.forward.prepared import prepared_of
@@ -90,10 +90,10 @@ def following(keeps, tile):
 
 
 KEEPS = {
-    "outputs kept": [Keep(), Keep()],
-    "outputs recomputed": [Keep(attention_from=NEVER)] * 2,
-    "input rebuilt from kept outputs": [Keep(), Keep(input_from=1)],
-    "outputs kept by a rerun": [Keep(attention_from=1), Keep(input_from=1)],
+    "outputs kept": [LayerPlan(), LayerPlan()],
+    "outputs recomputed": [LayerPlan(attention_from=NOT_STORED)] * 2,
+    "input rebuilt from kept outputs": [LayerPlan(), LayerPlan(input_from=1)],
+    "outputs kept by a rerun": [LayerPlan(attention_from=1), LayerPlan(input_from=1)],
     "graphs kept": [EVERYTHING] * 2,
 }
 

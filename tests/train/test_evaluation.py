@@ -71,7 +71,7 @@ def reader(tmp_path):
 def needles_of(folder, length):
     encoder = Encoder(str(folder / "model"), 131)
     corpus = Corpus([str(folder / "data.jsonl")], encoder, length, folder / "cache")
-    return make_needles([corpus], encoder.tokens, length), encoder.tokenizer
+    return make_needles([corpus], encoder.text_tokenizer, length), encoder.tokenizer
 
 
 def test_a_needle_lies_at_its_depth_and_only_its_answer_is_scored(reader):

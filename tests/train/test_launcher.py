@@ -18,7 +18,7 @@ from filelock import FileLock
 from deepspeed_alst import __version__
 from deepspeed_alst.train import __main__ as command
 from deepspeed_alst.train import loop
-from deepspeed_alst.train.verdict import Forecast
+from deepspeed_alst.train.forecast import Forecast
 from deepspeed_alst.verifier.ranks import RankError, Ranks, free_port
 from tests.commands import flags, metrics, run
 from tests.harness import ROOT

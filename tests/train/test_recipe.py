@@ -9,7 +9,7 @@ import pytest
 from deepspeed_alst import __version__
 from deepspeed_alst.cli import main
 from deepspeed_alst.corpus.encode import Encoder
-from deepspeed_alst.corpus.mixture import corpora
+from deepspeed_alst.corpus.mixture import load_corpora
 from deepspeed_alst.flags import Source
 from deepspeed_alst.train.arguments import parse
 from tests.commands import flags, metrics, run
@@ -112,7 +112,7 @@ def mixed(folder, name, *extra_flags, **options):
 
 def test_each_source_gets_its_share_of_the_tokens(tmp_path, capsys):
     args = parse(mixed(tmp_path, "run"))
-    mixture = corpora(args, Encoder(args.model, 131), tmp_path / "run")[0]
+    mixture = load_corpora(args, Encoder(args.model, 131), tmp_path / "run")[0]
     rows = list(itertools.islice(mixture.order(0, 0), 300))
     ids = mixture.batch(rows)["input_ids"].numpy()
     assert np.abs(np.cumsum(ids == 6) - np.arange(ids.size) / 4).max() < 32
@@ -125,7 +125,7 @@ def test_each_source_gets_its_share_of_the_tokens(tmp_path, capsys):
 def test_sources_with_one_path_stay_apart(tmp_path):
     argv = flags(tmp_path, "run")
     args = parse([*argv, "--data", *[str(tmp_path / "data.jsonl")] * 3, "--weights", "1", "2", "3"])
-    assert len(corpora(args, Encoder(args.model, 131), tmp_path / "run")[0].parts) == 3
+    assert len(load_corpora(args, Encoder(args.model, 131), tmp_path / "run")[0].parts) == 3
 
 
 def test_a_mixture_resumes_exactly_and_its_saved_recipe_repeats_it(ranks, tmp_path):

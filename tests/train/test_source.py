@@ -18,7 +18,7 @@ from deepspeed_alst.train.export import save_model
 from deepspeed_alst.verifier.shrink import build, shrink
 from tests.commands import ONE_ROW_A_STEP, corpus_of, flags, metrics, run, tensors_in_files
 from tests.harness import oracle_loss
-from tools.sweep import NEEDED
+from tools.sweep import CONFIG_ARGUMENTS
 
 CLASSES = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 EXACT_FAMILIES = sorted(family for family, name in CLASSES.items() if verdicts().get(name) == EXACT)
@@ -26,7 +26,7 @@ RATE_OF_0 = {"optimizer": {"type": "SGD", "params": {"lr": 0}}, "scheduler": Non
 
 
 def save_family(folder, family, **options):
-    model = build(shrink(transformers.AutoConfig.for_model(family, **NEEDED.get(family, {}))))
+    model = build(shrink(transformers.AutoConfig.for_model(family, **CONFIG_ARGUMENTS.get(family, {}))))
     model.save_pretrained(folder / "model", **options)
     (folder / "data.jsonl").write_text(json.dumps({"input_ids": list(range(20, 43))}))
     return model

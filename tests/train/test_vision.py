@@ -13,7 +13,7 @@ import trl
 
 import deepspeed_alst
 from deepspeed_alst.train.model import set_up_tower
-from deepspeed_alst.verifier.samples import Samples, padded
+from deepspeed_alst.verifier.samples import Samples, collate_padded
 from tests.commands import ONE_ROW_A_STEP, flags, metrics, run
 from tests.harness import assert_close, ds_config, same_gradients, since, weights
 from tests.integrations.test_trainer import SFTTrainer, on_cpu_ranks
@@ -146,7 +146,10 @@ def _trainer(kind, folder, **extra_options):
     options = {"optim": "sgd", "learning_rate": 0.05, "max_grad_norm": 100.0, "max_steps": 2, "save_strategy": "no"}
     options |= {"per_device_train_batch_size": 4, "disable_tqdm": True, "remove_unused_columns": False}
     return kind(
-        model, transformers.TrainingArguments(folder, deepspeed=config, **options, **extra_options), padded, rows * 2
+        model,
+        transformers.TrainingArguments(folder, deepspeed=config, **options, **extra_options),
+        collate_padded,
+        rows * 2,
     )
 
 
@@ -159,7 +162,7 @@ def _fit(folder, ours):
         loader = trainer.get_train_dataloader()
         loader.device = torch.device("meta")
         with mock.patch.object(type(trainer.args), "device", loader.device):
-            for batch in (next(iter(loader)), trainer._prepare_inputs(padded(trainer.train_dataset))):
+            for batch in (next(iter(loader)), trainer._prepare_inputs(collate_padded(trainer.train_dataset))):
                 assert {key for key in batch if batch[key].is_cpu} == {key for key in batch if "pixel" in key} != set()
     return {name: change.tolist() for name, change in since(start, trainer.model).items()}
 
@@ -169,7 +172,7 @@ def _smoothed_losses(folder):
     trainer = _trainer(deepspeed_alst.Trainer, folder, label_smoothing_factor=0.1)
     trainer.train()
     trainer.model_wrapped.eval()
-    batch = padded(trainer.train_dataset[:4])
+    batch = collate_padded(trainer.train_dataset[:4])
     tiled, whole = (trainer.prediction_step(trainer.model_wrapped, dict(batch), only) for only in (True, False))
     logits, labels = whole[1][:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten()
     return (

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from deepspeed_alst.attention.sharded import AttentionCall
+from deepspeed_alst.attention.call import AttentionCall
 from deepspeed_alst.kernels.base import Block, SoftmaxOptions
 from deepspeed_alst.kernels.math import MathKernel
 from deepspeed_alst.models.intercept.attention import read_attention_call

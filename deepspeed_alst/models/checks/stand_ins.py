@@ -6,13 +6,13 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
-from deepspeed_alst.attention.sharded import AttentionCall
+from deepspeed_alst.attention.call import AttentionCall
 from deepspeed_alst.models.intercept.positions import global_positions
 from deepspeed_alst.models.points import find_sites
-from deepspeed_alst.models.structure.parts import Parts
+from deepspeed_alst.models.structure.parts import Parts, is_unquantized
 from deepspeed_alst.upstream.deepspeed import whole_shape
 from deepspeed_alst.upstream.torch import TorchDispatchMode, aten, state_restored, with_weights
 
@@ -81,7 +81,7 @@ def stand_in_weights(model: PreTrainedModel, dtype: torch.dtype, device: torch.d
             stand_ins = {
                 name: _stand_in_weight(noise, name, whole_shape(weight))
                 for name, weight in module.named_parameters(recurse=False)
-                if is_plain(weight)
+                if is_unquantized(weight)
             }
             stack.enter_context(with_weights(module, stand_ins))
         yield
@@ -102,8 +102,3 @@ def _stand_in_weight(noise: Tensor, name: str, shape: Any) -> Tensor:
     if len(shape) < 2 and "bias" not in name:  # This is a scale, such as a norm's, so it lies near 1.
         return values + 1
     return values.data  # As views, all weights would share a version counter, which some adapters advance.
-
-
-def is_plain(weight: Tensor) -> bool:
-    """Tells whether a weight is an ordinary floating-point parameter, and not a quantized one."""
-    return type(weight) is nn.Parameter and weight.is_floating_point() and weight.itemsize > 1

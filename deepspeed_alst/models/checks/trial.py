@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from deepspeed_alst.attention.sharded import AttentionCall
+from deepspeed_alst.attention.call import AttentionCall
 from deepspeed_alst.models.checks.own_attention import OwnAttentionCheck
 from deepspeed_alst.models.checks.stand_ins import WithoutRandomness, attend_token_wise
 from deepspeed_alst.models.intercept.attention import AttentionRoute, intercept_attention

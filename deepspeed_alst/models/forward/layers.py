@@ -106,7 +106,7 @@ class DecoderLayers:
         return StoredLayer(index, keep, latest.runner.stored, rebuild)
 
     def _offload_for(self, plan: Plan) -> Offload | None:
-        if not any(keep.spills for keep in plan.layers):
+        if not any(keep.offloads for keep in plan.layers):
             return None
         return Offload(self._context.settings.activation_offload.nvme_path, self._context.state.copier)
 

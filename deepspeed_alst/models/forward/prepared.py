@@ -1,6 +1,6 @@
 """The `forward` of a prepared model, which takes a whole batch and runs the model on this rank's shard of it.
 
-`PreparedModel.forward` decides whether a call is sharded, and `PreparedModel._sharded` lists the steps of one that is.
+`PreparedModel.forward` decides whether a call is sharded, and `PreparedModel._run_sharded` lists the steps of one that is.
 """
 
 import inspect
@@ -86,7 +86,7 @@ class PreparedModel:
                 output = self._own_forward(*args, **self._with_pixels_on_device(kwargs))
                 self.refuse_unsharded_backward(self.model, args, output)
                 return output
-            output = self._sharded(call, set(parameter_names))
+            output = self._run_sharded(call, set(parameter_names))
 
         return_dict = call.get("return_dict")
         if return_dict is None:
@@ -113,7 +113,7 @@ class PreparedModel:
             if tensor.requires_grad:
                 tensor.register_hook(_refuse_unsharded_gradient)
 
-    def _sharded(self, call: dict[str, Any], parameter_names: set[str]) -> Any:
+    def _run_sharded(self, call: dict[str, Any], parameter_names: set[str]) -> Any:
         """Runs one pass on this rank's shard, and returns the whole batch's output. All ranks of a group call this."""
         query = call.get(QUERY)
         topology = query.topology if isinstance(query, TeacherQuery) else self.topology

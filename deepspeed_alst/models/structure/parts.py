@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -97,6 +97,11 @@ def mlps_of(layer: nn.Module) -> list[nn.Module]:
 def mixers_of(layer: nn.Module) -> list[nn.Module]:
     """Returns the layer's mixers: the children that pass a state along the sequence by recurrence or convolution."""
     return [child for child in layer.children() if _is_mixer(child)]
+
+
+def is_unquantized(weight: Tensor) -> bool:
+    """Tells whether a weight is an ordinary floating-point parameter, and not a quantized one."""
+    return type(weight) is nn.Parameter and weight.is_floating_point() and weight.itemsize > 1
 
 
 def indexes_tokens(layer: nn.Module) -> list[nn.Module]:

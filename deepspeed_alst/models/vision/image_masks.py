@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from deepspeed_alst.attention.sharded import AttentionCall
+from deepspeed_alst.attention.call import AttentionCall
 from deepspeed_alst.models.checks.stand_ins import stand_in_weights
 from deepspeed_alst.models.intercept.attention import AttentionRoute, intercept_attention
 from deepspeed_alst.models.intercept.recorded import unrecorded

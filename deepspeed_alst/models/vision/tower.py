@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from deepspeed_alst.activations.plan import TowerNeed
+from deepspeed_alst.activations.plan import TowerMemory
 from deepspeed_alst.batch.documents import Documents
 from deepspeed_alst.batch.layout import Layout
 from deepspeed_alst.models.structure.families import BY_FRAME, EXACT, media_verdict
@@ -143,7 +143,7 @@ class Tower:
             pads_rows="pixel_attention_mask" in option_names,
         )
 
-    def need_on_rank(self, all_media: Iterable[Media], layout: Layout) -> TowerNeed:
+    def need_on_rank(self, all_media: Iterable[Media], layout: Layout) -> TowerMemory:
         """Estimates the memory that the tower needs on this rank for a batch's media."""
         group = layout.topology.sequence
         item_patches: list[int] = []
@@ -154,9 +154,9 @@ class Tower:
             item_patches += own_patches
             tokens_sent += len(media.slots) * sum(own_patches) // sum(media.patches)
             tokens_received += int((layout.owners(media.slots) == group.rank).sum())
-        return self.need(sum(item_patches), max(item_patches, default=0), max(tokens_sent, tokens_received))
+        return self.estimate_memory(sum(item_patches), max(item_patches, default=0), max(tokens_sent, tokens_received))
 
-    def need(self, patches: int, largest: int, tokens: int) -> TowerNeed:
+    def estimate_memory(self, patches: int, largest: int, tokens: int) -> TowerMemory:
         """Estimates the tower's memory on one rank from the shapes of its weights.
 
         The rank encodes `patches` patches, at most `largest` of them in one item, and sends or receives the features of
@@ -185,7 +185,7 @@ class Tower:
         features = tokens * whole_shape(embedding)[-1] * itemsize * depths
         # Each trained weight has a gradient in its own dtype, and a sum in fp32.
         gradients = (itemsize + 4) * sum(math.prod(whole_shape(weight)) for weight in trained_weights)
-        return TowerNeed(
+        return TowerMemory(
             features=features,
             graph=patches * saved if trained_weights else 0,
             fixed=3 * features + gradients,

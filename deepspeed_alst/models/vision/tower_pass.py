@@ -19,8 +19,7 @@ from deepspeed_alst.models.vision.media import Media
 from deepspeed_alst.models.vision.tower import Tower
 from deepspeed_alst.parallel.collectives import gather_objects
 from deepspeed_alst.parallel.groups import Group
-from deepspeed_alst.tiling.call import in_order
-from deepspeed_alst.tiling.gradients import GradientSums
+from deepspeed_alst.tiling.gradients import GradientSums, in_order
 from deepspeed_alst.tiling.rerun import ModuleState, RngState
 from deepspeed_alst.upstream.patching import patch_attribute
 from deepspeed_alst.upstream.torch import copy_hooks, with_hooks

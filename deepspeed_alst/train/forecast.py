@@ -63,7 +63,7 @@ def forecast(spec: RunSpec, corpus: Rows, world_size: int, ranks_on_node: int) -
 
 def _most_image_patches(spec: RunSpec, corpus: Rows) -> int | None:
     """Returns the most patches that the vision tower encodes at once for the data's largest image or video, if any."""
-    inputs = corpus.largest_image()
+    inputs = corpus.largest_media_inputs()
     if not inputs:
         return None
     tower = Tower.of(build_skeleton(spec.model_config, spec.args.trust_remote_code))

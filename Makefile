@@ -23,7 +23,7 @@ $(CUDA_VENV)/.installed: pyproject.toml constraints.txt constraints-cuda.txt
 	$(PYTHON) -m venv $(CUDA_VENV)
 	grep -v '^torch==' constraints.txt | cat - constraints-cuda.txt > $(CUDA_VENV)/constraints.txt
 	$(CUDA_PIP) torch torchcodec torchvision wheel
-	$(CUDA_PIP) -e ".[dev]" flash-linear-attention kernels liger-kernel pytest-xdist
+	$(CUDA_PIP) -e ".[dev]" flash-linear-attention kernels liger-kernel
 	MAMBA_FORCE_BUILD=TRUE MAMBA_SKIP_CUDA_BUILD=TRUE $(CUDA_PIP) --no-deps --no-build-isolation mamba-ssm
 	$(CUDA_PIP) --no-deps --upgrade --target $(CUDA_VENV)/flash-attn-4 flash-attn-4 apache-tvm-ffi quack-kernels \
 		torch_c_dlpack_ext nvidia-cutlass-dsl $(addprefix nvidia-cutlass-dsl-libs-,base core cu12)

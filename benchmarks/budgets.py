@@ -8,7 +8,7 @@ from common import CUDA, LLAMA_8B, MIB, card_capability, llama_shape, print_head
 from launch import one_peak, seconds_after_warm_up, timed_steps_that_fit
 from transformers import LlamaConfig
 
-from deepspeed_alst.planner.estimate import Cluster, Estimator
+from deepspeed_alst.planner.command.estimate import Cluster, Estimator
 
 ON_CPUS = {
     "shape": llama_shape(hidden=128, intermediate=448, heads=8, kv_heads=2, vocabulary=4008),

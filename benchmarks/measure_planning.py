@@ -18,7 +18,7 @@ from measure import Contender, join_ranks, make_batch, report, wait_for_turn
 from deepspeed_alst.models.forward import layer_code
 from deepspeed_alst.models.forward.prepared import PreparedModel
 from deepspeed_alst.models.forward.sharded_pass import ShardedPass
-from deepspeed_alst.planner.budget import Budget
+from deepspeed_alst.planner.job.budget import Budget
 
 TIMED = {
     "call": (PreparedModel, "_run_sharded"),

@@ -8,7 +8,7 @@ from common import CUDA, LLAMA_8B, MIB, card_capability, llama_shape, print_head
 from launch import one_peak, peak_bytes
 from transformers import LlamaConfig
 
-from deepspeed_alst.planner.estimate import Cluster, Estimator
+from deepspeed_alst.planner.command.estimate import Cluster, Estimator
 
 KEEPING = {"keep_attention_output": True}
 NOT_KEEPING = {"keep_attention_output": False}

@@ -14,8 +14,8 @@ from real_models import real_config
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from deepspeed_alst.planner.cards import CARDS, GIB
-from deepspeed_alst.planner.ledger import Counts, Ledger
+from deepspeed_alst.planner.costs.cards import CARDS, GIB
+from deepspeed_alst.planner.measuring.ledger import Counts, Ledger
 from mock_h100.card import card, join_job
 from mock_h100.values import SMALL, Values
 

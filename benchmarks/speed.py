@@ -8,7 +8,7 @@ from common import CUDA, LLAMA_8B, print_header, print_row
 from launch import seconds_after_warm_up, timed_steps_that_fit
 from memory import KEEPING, ONE_OF_EIGHT, SHAPE, estimator_for
 
-from deepspeed_alst.planner.cards import card_named
+from deepspeed_alst.planner.costs.cards import card_named
 
 
 def speed(args):

@@ -29,7 +29,7 @@ from deepspeed_alst.recipe import with_recipe
 from deepspeed_alst.train.arguments import make_parser as make_training_parser
 
 if TYPE_CHECKING:
-    from deepspeed_alst.planner.estimate import Cluster
+    from deepspeed_alst.planner.command.estimate import Cluster
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -152,7 +152,7 @@ def _plan(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         parser.error("--config needs --gpus")
     print(f"Measuring {args.model} without its weights. This takes some seconds.", file=sys.stderr, flush=True)
     with contextlib.redirect_stdout(sys.stderr):  # DeepSpeed logs to the standard output that it sees on import.
-        from deepspeed_alst.planner.report import describe
+        from deepspeed_alst.planner.command.report import describe
 
         answer, cluster = _ask_planner(parser, args)
     if args.json:
@@ -173,8 +173,8 @@ def _ask_planner(parser: argparse.ArgumentParser, args: argparse.Namespace) -> t
     from deepspeed_alst.models.loading.lora import Lora
     from deepspeed_alst.models.loading.model import load_model_config
     from deepspeed_alst.models.loading.overrides import with_overrides
-    from deepspeed_alst.planner.estimate import Estimator
-    from deepspeed_alst.planner.report import model_positions, plan, recommend
+    from deepspeed_alst.planner.command.estimate import Estimator
+    from deepspeed_alst.planner.command.report import model_positions, plan, recommend
 
     cluster = _cluster_from_flags(parser, args)
     model_config = with_overrides(load_model_config(args.model, trust_remote_code=False), args.config_overrides)
@@ -189,8 +189,8 @@ def _ask_planner(parser: argparse.ArgumentParser, args: argparse.Namespace) -> t
 
 
 def _cluster_from_flags(parser: argparse.ArgumentParser, args: argparse.Namespace) -> "Cluster":
-    from deepspeed_alst.planner.cards import CARDS, card_named
-    from deepspeed_alst.planner.estimate import Cluster
+    from deepspeed_alst.planner.command.estimate import Cluster
+    from deepspeed_alst.planner.costs.cards import CARDS, card_named
 
     cluster = Cluster(
         gpus=args.gpus or 1,

@@ -28,7 +28,7 @@ class LayerPlan:
     With `everything`, the layer keeps its autograd graph and backward recomputes nothing. Otherwise it is checkpointed.
 
     An input that is not stored is rebuilt by rerunning the layers before it. `input_from` says when the input is
-    stored: in `IN_FORWARD`, or by the first rerun that serves the backward of the layer with that index or of an earlier
+    stored: `IN_FORWARD`, or by the first rerun that serves the backward of the layer with that index or of an earlier
     one. `attention_from` says the same of attention's output, without which a rerun must attend again. Only a tensor
     that the forward pass stores can leave the device.
     """

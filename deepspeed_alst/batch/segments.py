@@ -72,7 +72,7 @@ class Segments(Sequence[Segment]):
     def restarted_every(self, count: int) -> "Segments":
         """Returns the segments with every path cut after each `count` tokens, where a new document then starts."""
         pieces: list[Segment] = []
-        last_piece_of = []
+        last_piece_of: list[int] = []
         for segment, depth in zip(self._segments, self.depths, strict=True):
             parent = None
             if segment.parent is not None and depth % count:

@@ -1,5 +1,5 @@
 """Chooses what a pass keeps for backward, and predicts its memory and time.
 
-A model is measured once, on `meta` tensors. Formulas turn that profile into costs at any length, and one search finds
-the fastest plan that fits, both for a running job and for `deepspeed-alst plan`.
+`measuring` runs a model once, on `meta` tensors. `costs` turns that profile into memory and time at any length, and
+`search` finds the fastest plan that fits. Both a running `job` and the `command` `deepspeed-alst plan` use that search.
 """

@@ -22,7 +22,7 @@ from deepspeed_alst.parallel.collectives import gather_objects, raise_on_all_ran
 from deepspeed_alst.parallel.groups import local_device, world_group
 from deepspeed_alst.parallel.launch import start_distributed
 from deepspeed_alst.parallel.mpu import Mpu
-from deepspeed_alst.planner.budget import Budget
+from deepspeed_alst.planner.job.budget import Budget
 from deepspeed_alst.runtime.guard import PassChecks, guard_steps, uses_fp16
 from deepspeed_alst.upstream.torch import set_allocator
 from deepspeed_alst.upstream.transformers import attention_name

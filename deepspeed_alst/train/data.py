@@ -7,7 +7,9 @@ from pathlib import Path
 
 from deepspeed_alst.corpus.encode import Encoder
 from deepspeed_alst.corpus.images import MODALITIES
+from deepspeed_alst.corpus.mixture import load_corpora
 from deepspeed_alst.corpus.packing import Rows
+from deepspeed_alst.corpus.version_1 import corpora_of_version_1
 from deepspeed_alst.train.compatibility import Compatibility
 from deepspeed_alst.train.evaluation import Evaluation
 from deepspeed_alst.train.needles import make_needles
@@ -29,7 +31,7 @@ class RunData:
         encoder = Encoder.from_flags(args, today, compatibility.first_version)
         if args.steps == 0:
             args = argparse.Namespace(**(vars(args) | {"sources": []}))
-        read_corpora = corpora_of_version_1 if compatibility.reads_data_as_version_1 else corpora
+        read_corpora = corpora_of_version_1 if compatibility.reads_data_as_version_1 else load_corpora
         training, held_out = read_corpora(args, encoder, Path(args.output_dir))
         needles = make_needles(held_out.values(), encoder.text_tokenizer, args.max_length) if args.eval_needles else []
         evaluation = Evaluation(held_out, needles) if held_out else None

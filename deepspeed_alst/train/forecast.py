@@ -15,11 +15,11 @@ from deepspeed_alst.models.loading.lora import Lora
 from deepspeed_alst.models.loading.model import build_skeleton
 from deepspeed_alst.models.vision.media import PIXELS
 from deepspeed_alst.models.vision.tower import Tower
-from deepspeed_alst.planner.cards import card_named
-from deepspeed_alst.planner.estimate import Cluster, Estimator
-from deepspeed_alst.planner.free_memory import free_on_host
-from deepspeed_alst.planner.report import assess, verdict
-from deepspeed_alst.planner.utilization import model_flops
+from deepspeed_alst.planner.command.estimate import Cluster, Estimator
+from deepspeed_alst.planner.command.report import assess, verdict
+from deepspeed_alst.planner.costs.cards import card_named
+from deepspeed_alst.planner.costs.utilization import model_flops
+from deepspeed_alst.planner.job.free_memory import free_on_host
 from deepspeed_alst.train.spec import RunSpec
 
 

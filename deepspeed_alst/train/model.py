@@ -19,7 +19,7 @@ from deepspeed_alst.models.loading.overrides import with_context, with_overrides
 from deepspeed_alst.models.structure.families import EXACT, media_verdict, model_class
 from deepspeed_alst.models.structure.parts import language_model
 from deepspeed_alst.models.vision.tower import Tower
-from deepspeed_alst.planner.zero_states import WeightCounts
+from deepspeed_alst.planner.costs.zero_states import WeightCounts
 from deepspeed_alst.train.compatibility import Compatibility
 from deepspeed_alst.train.run_state import RunState
 from deepspeed_alst.upstream.conversions import loading_partitioned

@@ -14,9 +14,9 @@ from transformers.initialization import no_init_weights
 import deepspeed_alst
 from deepspeed_alst.activations.plan import Plan
 from deepspeed_alst.models.structure.families import model_class
-from deepspeed_alst.planner.budget import Budget
-from deepspeed_alst.planner.costs import MemoryUse
-from deepspeed_alst.planner.search import SIZE_SHARE
+from deepspeed_alst.planner.costs.pass_costs import MemoryUse
+from deepspeed_alst.planner.job.budget import Budget
+from deepspeed_alst.planner.search.plan_search import SIZE_SHARE
 from mock_h100.card import card, join_job
 from mock_h100.packages import import_mamba_without_its_extension
 from mock_h100.values import SMALL, Values

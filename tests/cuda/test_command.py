@@ -15,8 +15,8 @@ import transformers
 from deepspeed.ops.op_builder import FusedAdamBuilder, builder
 
 from benchmarks.real_models import real_config
-from deepspeed_alst.planner import budget
-from deepspeed_alst.planner.meta_model import build_on_meta
+from deepspeed_alst.planner.job import budget
+from deepspeed_alst.planner.measuring.meta_model import build_on_meta
 from deepspeed_alst.train import __main__ as command
 from deepspeed_alst.train import forecast
 from deepspeed_alst.train.source_weights import SourceWeights

@@ -8,9 +8,9 @@ import torch
 from benchmarks.real_models import real_config
 from deepspeed_alst.activations.plan import Place
 from deepspeed_alst.models.loading.lora import Lora
-from deepspeed_alst.planner import budget
-from deepspeed_alst.planner.free_memory import free_on_card
-from deepspeed_alst.planner.zero_states import WeightCounts, ZeroStates
+from deepspeed_alst.planner.costs.zero_states import WeightCounts, ZeroStates
+from deepspeed_alst.planner.job import budget
+from deepspeed_alst.planner.job.free_memory import free_on_card
 from mock_h100.card import card
 from mock_h100.values import SMALL, Values
 from tests.cuda.jobs import (

@@ -11,9 +11,9 @@ from transformers import AutoConfig
 import deepspeed_alst
 from benchmarks.peer import patch_peer, peer_loss
 from benchmarks.real_models import real_config
-from deepspeed_alst.planner.cards import CARDS
-from deepspeed_alst.planner.estimate import Cluster, Estimator
-from deepspeed_alst.planner.ledger import Ledger
+from deepspeed_alst.planner.command.estimate import Cluster, Estimator
+from deepspeed_alst.planner.costs.cards import CARDS
+from deepspeed_alst.planner.measuring.ledger import Ledger
 from mock_h100.card import card
 from mock_h100.values import SMALL, Values
 from tests.cuda.jobs import GIB, README_CONFIG, K, on_card, row, run_as_first_rank, start_engine, with_sections

@@ -11,8 +11,8 @@ import torch
 
 import deepspeed_alst
 from deepspeed_alst.activations.plan import NOT_STORED, LayerPlan, Plan, Tiling
-from deepspeed_alst.planner import budget
-from deepspeed_alst.planner.ledger import Ledger
+from deepspeed_alst.planner.job import budget
+from deepspeed_alst.planner.measuring.ledger import Ledger
 from tests.harness import (
     assert_close,
     batch,

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from deepspeed_alst.models.vision.tower import Tower
-from deepspeed_alst.planner.ledger import Ledger
+from deepspeed_alst.planner.measuring.ledger import Ledger
 from tests.vision import vlm
 
 IMAGES = 4

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import deepspeed_alst
 from deepspeed_alst.models.vision.tower import Tower
-from deepspeed_alst.planner.ledger import Ledger
+from deepspeed_alst.planner.measuring.ledger import Ledger
 from deepspeed_alst.verifier.cases import loss_of_separate_documents
 from deepspeed_alst.verifier.samples import Samples, collate_packed, collate_padded
 from tests.harness import (

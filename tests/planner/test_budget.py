@@ -16,8 +16,8 @@ import deepspeed_alst
 from deepspeed_alst.activations.plan import IN_FORWARD, NOT_STORED, LayerPlan, Place, Plan, Tiling
 from deepspeed_alst.attention.sharded import Attention
 from deepspeed_alst.models.forward.prepared import prepared_of
-from deepspeed_alst.planner import budget, live_model
-from deepspeed_alst.planner.ledger import Ledger
+from deepspeed_alst.planner.job import budget, live_model
+from deepspeed_alst.planner.measuring.ledger import Ledger
 from tests.harness import (
     assert_close,
     batch,

@@ -11,8 +11,8 @@ import torch
 import deepspeed_alst
 from deepspeed_alst.activations.plan import LayerPlan, Plan
 from deepspeed_alst.models.forward.prepared import prepared_of
-from deepspeed_alst.planner import budget
-from deepspeed_alst.planner.ledger import Ledger
+from deepspeed_alst.planner.job import budget
+from deepspeed_alst.planner.measuring.ledger import Ledger
 from tests.harness import (
     assert_close,
     batch,
@@ -77,7 +77,7 @@ def _several_passes(lengths, factor, model, section):
 
 
 @pytest.mark.parametrize(
-    ("lengths", "factor", "family", "spills"),
+    ("lengths", "factor", "family", "offloads"),
     [
         ((128, 1024), 1.4, "llama", False),
         pytest.param((256, 2048), 1.4, "llama", False, marks=pytest.mark.extended),
@@ -168,7 +168,7 @@ def _dropout_beyond_one_tile():
     with pytest.warns(match="dropout masks of this batch depend on the free memory"):
         model(**batch(1, 600))
     deepspeed_alst.prepare(model, unpinned())
-    with mock.patch("deepspeed_alst.planner.layer_costs.tile_tokens", lambda *_: 16):
+    with mock.patch("deepspeed_alst.planner.costs.layer_costs.tile_tokens", lambda *_: 16):
         model(**batch(1, 40))
     assert not any(keep.everything for keep in prepared_of(model).planner._plan.layers)
 

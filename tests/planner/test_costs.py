@@ -10,16 +10,16 @@ import deepspeed_alst
 from deepspeed_alst.activations.plan import NOT_STORED, LayerPlan, Place, Plan, Tiling
 from deepspeed_alst.config import read_settings
 from deepspeed_alst.kernels.cpu import CpuKernel
-from deepspeed_alst.planner.budget import Budget
-from deepspeed_alst.planner.cards import card_like
-from deepspeed_alst.planner.costs import PassCosts, Workload
-from deepspeed_alst.planner.layer_costs import LayerCosts
-from deepspeed_alst.planner.ledger import Ledger
-from deepspeed_alst.planner.measure import measure
-from deepspeed_alst.planner.profile import HeadWork
-from deepspeed_alst.planner.search import SIZE_SHARE
-from deepspeed_alst.planner.utilization import model_flops
-from deepspeed_alst.planner.zero_states import GradientMemory
+from deepspeed_alst.planner.costs.cards import card_like
+from deepspeed_alst.planner.costs.layer_costs import LayerCosts
+from deepspeed_alst.planner.costs.pass_costs import PassCosts, Workload
+from deepspeed_alst.planner.costs.utilization import model_flops
+from deepspeed_alst.planner.costs.zero_states import GradientMemory
+from deepspeed_alst.planner.job.budget import Budget
+from deepspeed_alst.planner.measuring.ledger import Ledger
+from deepspeed_alst.planner.measuring.measure import measure
+from deepspeed_alst.planner.measuring.profile import HeadWork
+from deepspeed_alst.planner.search.plan_search import SIZE_SHARE
 from tests.harness import batch, build, tiny, with_lora
 from tests.models.test_hybrids import MODELS
 

@@ -4,7 +4,7 @@ import types
 
 import pytest
 
-from deepspeed_alst.planner import free_memory
+from deepspeed_alst.planner.job import free_memory
 
 V1 = "5:cpu,cpuacct:/other\n4:memory:/slurm/job_7\n0::/\n", "memory", "memory.limit_in_bytes", "memory.usage_in_bytes"
 V2 = "0::/slurm/job_7\n", "", "memory.max", "memory.current"

@@ -11,12 +11,12 @@ from transformers import AutoConfig
 
 from deepspeed_alst.models.forward.prepared import prepared_of
 from deepspeed_alst.models.structure.parts import language_model
-from deepspeed_alst.planner.cards import CARDS
-from deepspeed_alst.planner.measure import MeasureError, measure
-from deepspeed_alst.planner.meta import MetaLedger
-from deepspeed_alst.planner.meta_model import build_on_meta
-from deepspeed_alst.planner.profile import AttentionShape, MixerProfile
-from deepspeed_alst.planner.sampling import TileRun
+from deepspeed_alst.planner.costs.cards import CARDS
+from deepspeed_alst.planner.measuring.measure import MeasureError, measure
+from deepspeed_alst.planner.measuring.meta_ledger import MetaLedger
+from deepspeed_alst.planner.measuring.meta_model import build_on_meta
+from deepspeed_alst.planner.measuring.profile import AttentionShape, MixerProfile
+from deepspeed_alst.planner.measuring.tile_run import TileRun
 from tests.harness import batch, build, ds_config, start_engine, tiny, with_lora
 
 H100 = CARDS["H100"].capability

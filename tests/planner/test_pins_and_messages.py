@@ -12,8 +12,8 @@ import deepspeed_alst
 from deepspeed_alst.activations.plan import NOT_STORED, LayerPlan, Place, Plan, Tiling
 from deepspeed_alst.config import read_settings
 from deepspeed_alst.models.forward.prepared import prepared_of
-from deepspeed_alst.planner import budget
-from deepspeed_alst.planner.search import ample_plan
+from deepspeed_alst.planner.job import budget
+from deepspeed_alst.planner.search.plan_search import ample_plan
 from tests.harness import (
     assert_close,
     batch,

@@ -10,10 +10,10 @@ from deepspeed_alst.activations.plan import IN_FORWARD, LayerPlan, Place
 from deepspeed_alst.cli import main
 from deepspeed_alst.config import load_config
 from deepspeed_alst.models.loading.lora import Lora
-from deepspeed_alst.planner.advice import changed
-from deepspeed_alst.planner.cards import CARDS, GIB, card_named
-from deepspeed_alst.planner.estimate import Cluster, Estimator
-from deepspeed_alst.planner.report import assess, plan, recommend
+from deepspeed_alst.planner.command.advice import changed
+from deepspeed_alst.planner.command.estimate import Cluster, Estimator
+from deepspeed_alst.planner.command.report import assess, plan, recommend
+from deepspeed_alst.planner.costs.cards import CARDS, GIB, card_named
 from tests.harness import ROOT, tiny
 
 MODEL = ROOT / "benchmarks/llama_8b"

@@ -7,7 +7,7 @@ import random
 import pytest
 
 from deepspeed_alst.activations.plan import IN_FORWARD, NOT_STORED, LayerPlan, Plan, Tiling
-from deepspeed_alst.planner.schedule import ChainLayer, schedule
+from deepspeed_alst.planner.search.schedule import ChainLayer, schedule
 
 
 def keeping_attention(rerun_seconds, free_units):

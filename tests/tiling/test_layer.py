@@ -17,7 +17,7 @@ from deepspeed_alst.activations.plan import EVERYTHING, NOT_STORED, LayerPlan, P
 from deepspeed_alst.attention.sharded import Attention
 from deepspeed_alst.models import points
 from deepspeed_alst.models.forward.prepared import prepared_of
-from deepspeed_alst.planner.budget import Budget
+from deepspeed_alst.planner.job.budget import Budget
 from tests.harness import (
     Shapes,
     assert_close,

@@ -28,7 +28,7 @@ from deepspeed_alst.upstream.patching import patch_attribute
 from deepspeed_alst.zero.hooks import patch_forward, without_zero_hooks
 
 # Runs that began before checkpoint version 4 tiled only layers with these points, and their dropout masks show it.
-_TILED_IN_EARLY_RUNS = ([], [AttentionSite], [MixerSite], [MixerSite, AttentionSite])
+_TILED_IN_EARLY_RUNS: tuple[list[type], ...] = ([], [AttentionSite], [MixerSite], [MixerSite, AttentionSite])
 
 
 class TracedLayer(NamedTuple):

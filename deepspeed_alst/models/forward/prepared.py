@@ -1,6 +1,6 @@
 """The `forward` of a prepared model, which takes a whole batch and runs the model on this rank's shard of it.
 
-`PreparedModel.forward` decides whether a call is sharded, and `PreparedModel._run_sharded` lists the steps of one that is.
+`PreparedModel.forward` decides whether a call is sharded, and `_run_sharded` lists the steps of one that is.
 """
 
 import inspect

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from deepspeed_alst.activations.plan import EVERYTHING, IN_FORWARD, Plan, Tiling
 from deepspeed_alst.config import Settings
-from deepspeed_alst.planner.checkpoints import with_all_inputs, with_best_inputs, with_offload
-from deepspeed_alst.planner.costs import MemoryUse, PassCosts, RerunSeconds
-from deepspeed_alst.planner.limits import Constraints, MemoryLimits
+from deepspeed_alst.planner.costs.pass_costs import MemoryUse, PassCosts, RerunSeconds
+from deepspeed_alst.planner.search.limits import Constraints, MemoryLimits
+from deepspeed_alst.planner.search.stores import with_all_inputs, with_best_inputs, with_offload
 
 SIZE_SHARE = 0.96  # A plan takes this share of a budget that is a size, since a prediction can be a little low.
 OFFLOAD_SHARE = 0.95  # Offload takes this share of the free host memory and disk.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from deepspeed_alst.activations.plan import Tiling
-from deepspeed_alst.planner.zero_states import GradientMemory
+from deepspeed_alst.planner.costs.zero_states import GradientMemory
 
 
 @dataclass(frozen=True)

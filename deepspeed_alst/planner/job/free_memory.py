@@ -9,7 +9,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from deepspeed_alst.planner.cards import GIB
+from deepspeed_alst.planner.costs.cards import GIB
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")

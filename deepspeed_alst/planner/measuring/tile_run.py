@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deepspeed_alst.planner.ledger import Counts
-from deepspeed_alst.planner.meta import MetaLedger, ResultCache
-from deepspeed_alst.planner.profile import Line, Peak, TileProfile, Work
+from deepspeed_alst.planner.measuring.ledger import Counts
+from deepspeed_alst.planner.measuring.meta_ledger import MetaLedger, ResultCache
+from deepspeed_alst.planner.measuring.profile import Line, Peak, TileProfile, Work
 from deepspeed_alst.trees import tensors_in, with_tensors
 from deepspeed_alst.upstream.torch import without_dispatch_modes
 from deepspeed_alst.upstream.triton import skip_triton_launches

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from deepspeed_alst.parallel.indices import even_split
-from deepspeed_alst.planner.ledger import Ledger
+from deepspeed_alst.planner.measuring.ledger import Ledger
 from deepspeed_alst.upstream.torch import aten, grouped_mm, read_scalar, to_copy
 
 

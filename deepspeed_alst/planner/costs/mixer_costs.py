@@ -3,9 +3,9 @@
 import math
 
 from deepspeed_alst.config import Settings
-from deepspeed_alst.planner.common import chunks_per_rank, gradient_sum_work
-from deepspeed_alst.planner.ledger import Counts
-from deepspeed_alst.planner.profile import MixerProfile
+from deepspeed_alst.planner.costs.common import chunks_per_rank, gradient_sum_work
+from deepspeed_alst.planner.measuring.ledger import Counts
+from deepspeed_alst.planner.measuring.profile import MixerProfile
 
 
 class MixerCosts:

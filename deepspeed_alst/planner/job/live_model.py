@@ -13,14 +13,14 @@ from deepspeed_alst.models.state import Findings
 from deepspeed_alst.models.structure.parts import Parts, mixers_of
 from deepspeed_alst.parallel.collectives import gather_objects
 from deepspeed_alst.parallel.groups import Group
-from deepspeed_alst.planner.cards import card_like
-from deepspeed_alst.planner.costs import PassCosts, Workload
-from deepspeed_alst.planner.limits import Constraints
-from deepspeed_alst.planner.measure import MeasureError, measure
-from deepspeed_alst.planner.profile import ModelProfile
-from deepspeed_alst.planner.request import RankResources
-from deepspeed_alst.planner.search import PlanSearch
-from deepspeed_alst.planner.zero_states import WeightCounts
+from deepspeed_alst.planner.costs.cards import card_like
+from deepspeed_alst.planner.costs.pass_costs import PassCosts, Workload
+from deepspeed_alst.planner.costs.zero_states import WeightCounts
+from deepspeed_alst.planner.job.request import RankResources
+from deepspeed_alst.planner.measuring.measure import MeasureError, measure
+from deepspeed_alst.planner.measuring.profile import ModelProfile
+from deepspeed_alst.planner.search.limits import Constraints
+from deepspeed_alst.planner.search.plan_search import PlanSearch
 from deepspeed_alst.upstream.deepspeed import whole_shape
 
 _MOST_SEARCHES = 512

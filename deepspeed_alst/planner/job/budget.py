@@ -19,18 +19,18 @@ from deepspeed_alst.models.queries import TokenQuery
 from deepspeed_alst.models.structure.parts import HeadKind, find_parts, language_model
 from deepspeed_alst.parallel.groups import Group
 from deepspeed_alst.parallel.mpu import Mpu
-from deepspeed_alst.planner.costs import MemoryUse, Workload
-from deepspeed_alst.planner.free_memory import free_on_card, free_on_disk, free_on_host
-from deepspeed_alst.planner.limits import Constraints, MemoryLimits
-from deepspeed_alst.planner.live_model import LiveModel
-from deepspeed_alst.planner.measure import MeasureError
-from deepspeed_alst.planner.messages import refusal, size_in_words
-from deepspeed_alst.planner.passes import EarlierPass, least_bytes, plan_beside
-from deepspeed_alst.planner.profile import HeadWork
-from deepspeed_alst.planner.request import PassRequirements, RankResources, Request
-from deepspeed_alst.planner.search import FREE_SHARES, OFFLOAD_SHARE, SIZE_SHARE, PlanSearch, ample_plan
-from deepspeed_alst.planner.waiting import PlannedPass, WaitingPasses
-from deepspeed_alst.planner.zero_states import ZeroStates
+from deepspeed_alst.planner.costs.pass_costs import MemoryUse, Workload
+from deepspeed_alst.planner.costs.zero_states import ZeroStates
+from deepspeed_alst.planner.job.free_memory import free_on_card, free_on_disk, free_on_host
+from deepspeed_alst.planner.job.live_model import LiveModel
+from deepspeed_alst.planner.job.messages import refusal, size_in_words
+from deepspeed_alst.planner.job.request import PassRequirements, RankResources, Request
+from deepspeed_alst.planner.job.waiting import PlannedPass, WaitingPasses
+from deepspeed_alst.planner.measuring.measure import MeasureError
+from deepspeed_alst.planner.measuring.profile import HeadWork
+from deepspeed_alst.planner.search.limits import Constraints, MemoryLimits
+from deepspeed_alst.planner.search.plan_search import FREE_SHARES, OFFLOAD_SHARE, SIZE_SHARE, PlanSearch, ample_plan
+from deepspeed_alst.planner.search.several_passes import EarlierPass, least_bytes, plan_beside
 from deepspeed_alst.upstream.deepspeed import engine_of, has_zero_hooks, whole_shape
 
 _HOST_SHARE = 0.75  # CPU ranks take this share of the free memory, as their allocator holds on to much that is freed.

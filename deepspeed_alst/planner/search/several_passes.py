@@ -9,9 +9,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from deepspeed_alst.activations.plan import Plan
-from deepspeed_alst.planner.costs import MemoryUse
-from deepspeed_alst.planner.limits import MemoryLimits
-from deepspeed_alst.planner.search import PlanSearch
+from deepspeed_alst.planner.costs.pass_costs import MemoryUse
+from deepspeed_alst.planner.search.limits import MemoryLimits
+from deepspeed_alst.planner.search.plan_search import PlanSearch
 
 
 class EarlierPass(NamedTuple):

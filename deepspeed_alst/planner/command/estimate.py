@@ -20,15 +20,15 @@ from deepspeed_alst.models.loading.lora import Lora
 from deepspeed_alst.models.structure.families import check_model
 from deepspeed_alst.models.structure.parts import find_parts, language_model
 from deepspeed_alst.models.vision.tower import Tower
-from deepspeed_alst.planner.cards import CARDS, GIB, Card, card_like
-from deepspeed_alst.planner.costs import PassCosts, Workload
-from deepspeed_alst.planner.ledger import Counts
-from deepspeed_alst.planner.limits import Constraints, MemoryLimits
-from deepspeed_alst.planner.measure import measure
-from deepspeed_alst.planner.meta_model import build_on_meta
-from deepspeed_alst.planner.profile import ModelProfile
-from deepspeed_alst.planner.search import OFFLOAD_SHARE, SIZE_SHARE, PlanSearch
-from deepspeed_alst.planner.zero_states import GradientMemory, MemoryByPlace, WeightCounts, ZeroStates
+from deepspeed_alst.planner.costs.cards import CARDS, GIB, Card, card_like
+from deepspeed_alst.planner.costs.pass_costs import PassCosts, Workload
+from deepspeed_alst.planner.costs.zero_states import GradientMemory, MemoryByPlace, WeightCounts, ZeroStates
+from deepspeed_alst.planner.measuring.ledger import Counts
+from deepspeed_alst.planner.measuring.measure import measure
+from deepspeed_alst.planner.measuring.meta_model import build_on_meta
+from deepspeed_alst.planner.measuring.profile import ModelProfile
+from deepspeed_alst.planner.search.limits import Constraints, MemoryLimits
+from deepspeed_alst.planner.search.plan_search import OFFLOAD_SHARE, SIZE_SHARE, PlanSearch
 
 _RESERVE = 4 * GIB  # This much of each GPU is left for the CUDA context, NCCL's buffers and fragmentation.
 

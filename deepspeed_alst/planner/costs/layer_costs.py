@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from deepspeed_alst.activations.plan import Tiling
 from deepspeed_alst.config import Settings
-from deepspeed_alst.planner.attention_costs import AttentionCosts
-from deepspeed_alst.planner.common import gradient_sum_bytes, gradient_sum_work
-from deepspeed_alst.planner.ledger import Counts
-from deepspeed_alst.planner.mixer_costs import MixerCosts
-from deepspeed_alst.planner.profile import AttentionShape, LayerProfile, MixerProfile
+from deepspeed_alst.planner.costs.attention_costs import AttentionCosts
+from deepspeed_alst.planner.costs.common import gradient_sum_bytes, gradient_sum_work
+from deepspeed_alst.planner.costs.mixer_costs import MixerCosts
+from deepspeed_alst.planner.measuring.ledger import Counts
+from deepspeed_alst.planner.measuring.profile import AttentionShape, LayerProfile, MixerProfile
 from deepspeed_alst.tiling.tiles import tile_tokens
 
 _USUAL_POINTS: tuple[list[type], ...] = ([], [AttentionShape], [MixerProfile], [MixerProfile, AttentionShape])

@@ -8,7 +8,7 @@ from typing import Any
 
 from deepspeed_alst.attention.heads import smallest_ring
 from deepspeed_alst.config import PINS, SECTION, read_settings, weight_dtype, zero_stage
-from deepspeed_alst.planner.estimate import Estimator
+from deepspeed_alst.planner.command.estimate import Estimator
 
 LENGTH_STEP = 1024  # Lengths are searched in multiples of this.
 LONGEST = 2**36  # The search for a length stops here.

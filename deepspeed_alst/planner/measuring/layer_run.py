@@ -18,9 +18,9 @@ from deepspeed_alst.models.intercept.mixers import intercept_recurrences, sharde
 from deepspeed_alst.models.intercept.norms import FusedNorms
 from deepspeed_alst.models.intercept.recorded import unrecorded
 from deepspeed_alst.models.structure.parts import Parts, mlps_of
-from deepspeed_alst.planner.meta import MetaLedger, ResultCache
-from deepspeed_alst.planner.profile import AttentionShape, LayerProfile, Line, MixerProfile, SkippedProducts
-from deepspeed_alst.planner.sampling import TileRun
+from deepspeed_alst.planner.measuring.meta_ledger import MetaLedger, ResultCache
+from deepspeed_alst.planner.measuring.profile import AttentionShape, LayerProfile, Line, MixerProfile, SkippedProducts
+from deepspeed_alst.planner.measuring.tile_run import TileRun
 from deepspeed_alst.recurrence.base import Recurrence
 from deepspeed_alst.tiling.functions import widest
 from deepspeed_alst.tiling.points import Exchange

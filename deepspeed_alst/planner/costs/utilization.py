@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from deepspeed_alst.planner.attention_costs import visible_pairs
-from deepspeed_alst.planner.profile import HeadWork, ModelProfile
+from deepspeed_alst.planner.costs.attention_costs import visible_pairs
+from deepspeed_alst.planner.measuring.profile import HeadWork, ModelProfile
 
 
 def model_flops(profile: ModelProfile, lengths: Sequence[int]) -> float:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from deepspeed_alst.attention.call import MaskSpec
 from deepspeed_alst.kernels.base import Problem
-from deepspeed_alst.planner.ledger import Counts
+from deepspeed_alst.planner.measuring.ledger import Counts
 
 # A model is measured at these two lengths. Both hold whole chunks of any scan.
 SHORT_LENGTH = 256

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from deepspeed_alst.activations.plan import Plan
-from deepspeed_alst.planner.costs import Workload
-from deepspeed_alst.planner.limits import Constraints
+from deepspeed_alst.planner.costs.pass_costs import Workload
+from deepspeed_alst.planner.search.limits import Constraints
 
 
 @dataclass(eq=False)

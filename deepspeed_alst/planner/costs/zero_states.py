@@ -10,8 +10,8 @@ from torch import nn
 
 from deepspeed_alst.config import weight_dtype, zero_stage
 from deepspeed_alst.models.structure.parts import find_parts, language_model
-from deepspeed_alst.planner.cards import HOST_BANDWIDTH, NETWORK_BANDWIDTH, Card
-from deepspeed_alst.planner.common import FP32_BYTES
+from deepspeed_alst.planner.costs.cards import HOST_BANDWIDTH, NETWORK_BANDWIDTH, Card
+from deepspeed_alst.planner.costs.common import FP32_BYTES
 from deepspeed_alst.upstream.deepspeed import whole_shape
 from deepspeed_alst.zero.hooks import weight_count
 

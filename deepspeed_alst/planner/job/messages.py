@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 
 from deepspeed_alst.config import PINS, SECTION, Settings
-from deepspeed_alst.planner.profile import HeadWork
-from deepspeed_alst.planner.search import SIZE_SHARE
-from deepspeed_alst.planner.waiting import PlannedPass
+from deepspeed_alst.planner.job.waiting import PlannedPass
+from deepspeed_alst.planner.measuring.profile import HeadWork
+from deepspeed_alst.planner.search.plan_search import SIZE_SHARE
 
 
 def size_in_words(size: float) -> str:

@@ -20,11 +20,19 @@ from deepspeed_alst.models.intercept.masks import read_mask
 from deepspeed_alst.models.intercept.positions import global_positions
 from deepspeed_alst.models.intercept.recorded import with_recordings
 from deepspeed_alst.models.structure.parts import HeadKind, find_parts
-from deepspeed_alst.planner.measure_layer import LayerRun, MeasureContext
-from deepspeed_alst.planner.meta import MetaLedger
-from deepspeed_alst.planner.meta_model import copy_to_meta, dry_run
-from deepspeed_alst.planner.profile import LONG_LENGTH, SHORT_LENGTH, HeadProfile, HeadWork, Line, ModelProfile, Peak
-from deepspeed_alst.planner.sampling import TileRun
+from deepspeed_alst.planner.measuring.layer_run import LayerRun, MeasureContext
+from deepspeed_alst.planner.measuring.meta_ledger import MetaLedger
+from deepspeed_alst.planner.measuring.meta_model import copy_to_meta, dry_run
+from deepspeed_alst.planner.measuring.profile import (
+    LONG_LENGTH,
+    SHORT_LENGTH,
+    HeadProfile,
+    HeadWork,
+    Line,
+    ModelProfile,
+    Peak,
+)
+from deepspeed_alst.planner.measuring.tile_run import TileRun
 from deepspeed_alst.tiling.functions import widest
 from deepspeed_alst.trees import tensors_in, with_tensors
 from deepspeed_alst.upstream.patching import patch_attribute

@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from deepspeed_alst.activations.plan import IN_FORWARD, NOT_STORED, LayerPlan, Place, Plan, Tiling
-from deepspeed_alst.planner.costs import PassCosts, RerunSeconds
-from deepspeed_alst.planner.limits import MemoryLimits
-from deepspeed_alst.planner.schedule import ChainLayer, schedule
+from deepspeed_alst.planner.costs.pass_costs import PassCosts, RerunSeconds
+from deepspeed_alst.planner.search.limits import MemoryLimits
+from deepspeed_alst.planner.search.schedule import ChainLayer, schedule
 
 _MOST_RERUNS = 2  # A plan may rerun each layer this often on average. Beyond that a step soon takes far longer.
 _FREE_UNITS = 96  # The dynamic program counts the free memory in about this many units.

@@ -7,9 +7,16 @@ from typing import Any
 
 from deepspeed_alst.config import SECTION, read_settings
 from deepspeed_alst.models.loading.model import positions_of
-from deepspeed_alst.planner.advice import LENGTH_STEP, LONGEST, fastest_config, fewest_gpus, longest_length, suggestions
-from deepspeed_alst.planner.cards import GIB
-from deepspeed_alst.planner.estimate import Cluster, Estimator
+from deepspeed_alst.planner.command.advice import (
+    LENGTH_STEP,
+    LONGEST,
+    fastest_config,
+    fewest_gpus,
+    longest_length,
+    suggestions,
+)
+from deepspeed_alst.planner.command.estimate import Cluster, Estimator
+from deepspeed_alst.planner.costs.cards import GIB
 
 _MIXERS_IN_WORDS = {"sharded": "sharded", "gathered": "gathered, so more GPUs give them neither length nor speed"}
 

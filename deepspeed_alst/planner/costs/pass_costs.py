@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from deepspeed_alst.activations.plan import IN_FORWARD, Place, Plan, Tiling
 from deepspeed_alst.config import Settings
-from deepspeed_alst.planner.cards import Card
-from deepspeed_alst.planner.common import FP32_BYTES, chunks_per_rank, gradient_sum_bytes, gradient_sum_work
-from deepspeed_alst.planner.layer_costs import LayerCosts
-from deepspeed_alst.planner.ledger import Counts
-from deepspeed_alst.planner.profile import HeadWork, ModelProfile
-from deepspeed_alst.planner.zero_states import GradientMemory
+from deepspeed_alst.planner.costs.cards import Card
+from deepspeed_alst.planner.costs.common import FP32_BYTES, chunks_per_rank, gradient_sum_bytes, gradient_sum_work
+from deepspeed_alst.planner.costs.layer_costs import LayerCosts
+from deepspeed_alst.planner.costs.zero_states import GradientMemory
+from deepspeed_alst.planner.measuring.ledger import Counts
+from deepspeed_alst.planner.measuring.profile import HeadWork, ModelProfile
 from deepspeed_alst.tiling.tiles import tile_tokens
 
 _INT64_BYTES = 8

@@ -5,9 +5,9 @@ import math
 from deepspeed_alst.attention.call import MaskSpec
 from deepspeed_alst.attention.heads import HeadSplit
 from deepspeed_alst.config import Settings
-from deepspeed_alst.planner.common import FP32_BYTES, chunks_per_rank
-from deepspeed_alst.planner.ledger import Counts
-from deepspeed_alst.planner.profile import AttentionShape
+from deepspeed_alst.planner.costs.common import FP32_BYTES, chunks_per_rank
+from deepspeed_alst.planner.measuring.ledger import Counts
+from deepspeed_alst.planner.measuring.profile import AttentionShape
 
 _BACKWARD_FLOPS = 2.5  # Backward takes this many times forward's FLOPs, as the FlashAttention papers count.
 _CPU_SCORES = 1024 * 256  # A tile of the CPU kernel's backward has at most this many scores.

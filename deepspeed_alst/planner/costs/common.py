@@ -1,8 +1,8 @@
 """Holds the small terms that several of the cost formulas share."""
 
 from deepspeed_alst.config import Settings
-from deepspeed_alst.planner.ledger import Counts
-from deepspeed_alst.planner.profile import TileProfile
+from deepspeed_alst.planner.measuring.ledger import Counts
+from deepspeed_alst.planner.measuring.profile import TileProfile
 
 FP32_BYTES = 4
 

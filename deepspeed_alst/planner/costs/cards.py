@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from deepspeed_alst.kernels.base import Capability
-from deepspeed_alst.planner.ledger import Counts
+from deepspeed_alst.planner.measuring.ledger import Counts
 
 GIB = 2**30
 LAUNCH_SECONDS = 12e-6  # The host takes this long to start a kernel from Python.

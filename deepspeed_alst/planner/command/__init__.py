@@ -1,0 +1,1 @@
+"""Gives the answers of `deepspeed-alst plan`. It may import `measuring`, `costs` and `search`."""

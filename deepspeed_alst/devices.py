@@ -1,4 +1,4 @@
-"""Helpers for dtypes, autocast and seeds that work alike on a CPU, an accelerator and a dry run's `meta` device."""
+"""Handles dtypes, autocast and seeds alike on a CPU, an accelerator and a dry run's `meta` device."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext

@@ -1,4 +1,4 @@
-"""Helpers for RL code that holds zigzag shards itself.
+"""Holds helpers for RL code that holds zigzag shards itself.
 
 A sequence is padded to `2 * size` chunks, and rank r owns chunks r and `2 * size - 1 - r`. A sample is `total` tokens
 whose last `response` tokens are scored. Functions that communicate take a process `group`, or None for one rank.

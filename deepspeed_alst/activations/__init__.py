@@ -1,1 +1,1 @@
-"""What each decoder layer keeps for backward, and where it waits until then."""
+"""Says what each decoder layer keeps for backward, and where it waits until then."""

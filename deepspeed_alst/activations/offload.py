@@ -20,7 +20,7 @@ _MOST_WRITES_IN_FLIGHT = 3  # These are one layer's input, attention output and 
 
 
 class _Worker(NamedTuple):
-    """The thread that copies for one device, and the stream that it copies on. A CPU has no stream."""
+    """A `_Worker` is the thread that copies for one device, and the stream that it copies on. A CPU has no stream."""
 
     thread: ThreadPoolExecutor
     stream: torch.Stream | None

@@ -14,7 +14,7 @@ NOT_STORED = -1
 
 
 class Place(enum.Enum):
-    """Where a stored tensor waits for backward. The values are the words of the log."""
+    """A `Place` is where a stored tensor waits for backward. The values are the words of the log."""
 
     DEVICE = "on the device"
     HOST = "in host memory"

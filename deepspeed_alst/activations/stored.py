@@ -1,4 +1,7 @@
-"""The tensors that a tiled call saves for backward. A layer's may be dropped or offloaded, also after its forward."""
+"""Holds the tensors that a tiled call saves for backward.
+
+A layer's may be dropped or offloaded, also after its forward.
+"""
 
 import warnings
 import weakref
@@ -15,7 +18,7 @@ from deepspeed_alst.upstream.torch import has_saved_tensor_hooks, version_of
 
 
 class Stored:
-    """The saved tensors of a tiled call, which stay where autograd keeps them."""
+    """Holds the saved tensors of a tiled call, which stay where autograd keeps them."""
 
     def __init__(self) -> None:
         self._context: Callable[[], Any] = lambda: None
@@ -35,7 +38,7 @@ class Stored:
 
 
 class StoredLayer(Stored):
-    """The saved tensors of the decoder layer `index`: its inputs, and what its exchange points have kept.
+    """Holds the saved tensors of the decoder layer `index`: its inputs, and what its exchange points have kept.
 
     `earlier` belongs to the layer before it. If this layer's input is that layer's result, `rebuild(target)` computes
     the input again, for the backward of the layer `target`.

@@ -1,1 +1,1 @@
-"""Causal attention over a sharded sequence: its blocks, the Ulysses exchange and the ring."""
+"""Computes causal attention over a sharded sequence: its blocks, the Ulysses exchange and the ring."""

@@ -1,4 +1,4 @@
-"""Cutting causal attention over segments into blocks of bounded size. This is pure arithmetic.
+"""Cuts causal attention over segments into blocks of bounded size. This is pure arithmetic.
 
 Only blocks with a visible pair are listed, so the work follows the documents' own lengths and the window.
 """
@@ -23,14 +23,14 @@ Cut = Callable[[range], list[range]]
 
 @dataclass(frozen=True)
 class Row:
-    """A run of queries, and the blocks that lie within it."""
+    """A `Row` is a run of queries, and the blocks that lie within it."""
 
     queries: slice
     blocks: list[Block]
 
 
 class _Rectangle(NamedTuple):
-    """Queries against keys, by their places in the sequence.
+    """Holds queries against keys, by their places in the sequence.
 
     If the keys belong to an ancestor, `skipped` tokens lie between them and the queries that are not on the queries'
     path. A window does not count those.

@@ -1,4 +1,4 @@
-"""The arguments of one call of attention."""
+"""Defines the arguments of one call of attention."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -28,7 +28,10 @@ class TwoWay(NamedTuple):
 
 
 class AttentionCall(NamedTuple):
-    """One call of attention on some of this rank's tokens. Tensors are `[heads, tokens, dim]`, and sinks `[heads]`."""
+    """An `AttentionCall` is one call of attention on some of this rank's tokens.
+
+    Tensors are `[heads, tokens, dim]`, and sinks `[heads]`.
+    """
 
     q: Tensor
     k: Tensor

@@ -1,4 +1,4 @@
-"""The Ulysses all-to-all, one tile of tokens at a time, so that its buffers are small and it overlaps compute.
+"""Runs the Ulysses all-to-all one tile at a time, so that its buffers are small and it overlaps compute.
 
 *Token layout* is `[all heads, tile, dim]`, and *head layout* is `[this rank's heads, ranks * shard, dim]`. Each tensor
 is packed and unpacked by one copy, whatever the number of ranks.
@@ -60,7 +60,7 @@ class HeadShares:
 
 
 class HeadShard(NamedTuple):
-    """A tensor in head layout, with the shares that it was dealt by."""
+    """A `HeadShard` is a tensor in head layout, with the shares that it was dealt by."""
 
     data: Tensor
     shares: HeadShares

@@ -1,4 +1,4 @@
-"""Which heads a rank attends, and in what groups. This is pure arithmetic."""
+"""Decides which heads a rank attends, and in what groups. This is pure arithmetic."""
 
 import itertools
 import math

@@ -1,4 +1,4 @@
-"""Attention for one group of heads: blocks are merged in fp32, and keys and values pass around the ring.
+"""Computes attention for one group of heads: blocks are merged in fp32, and keys and values pass around the ring.
 
 A ring of one rank is plain blockwise attention. It finishes one row at a time, so it needs no sums of the whole length
 for the queries, and may write a result over the queries that it came from.
@@ -24,7 +24,7 @@ _GRADIENT_TAG = 2
 
 
 class _Step(NamedTuple):
-    """One step of the ring: the keys and values that are here now, and the rows of blocks against them."""
+    """Holds one step of the ring: the keys and values that are here now, and the rows of blocks against them."""
 
     rows: list[Row]
     softmax: SoftmaxOptions

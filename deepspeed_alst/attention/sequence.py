@@ -1,4 +1,4 @@
-"""What the attention of all layers shares for one batch."""
+"""Holds what the attention of all layers shares for one batch."""
 
 import itertools
 from collections.abc import Callable

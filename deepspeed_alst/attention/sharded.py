@@ -1,4 +1,4 @@
-"""Attention over a sharded sequence, which is fed and read tile by tile."""
+"""Computes attention over a sharded sequence, which is fed and read tile by tile."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -18,7 +18,7 @@ from deepspeed_alst.parallel.indices import as_slice
 
 
 class _HeadGroup(NamedTuple):
-    """Some of this rank's query heads, the KV heads that they read, and the ring that attends them."""
+    """Holds some of this rank's query heads, the KV heads that they read, and the ring that attends them."""
 
     heads: slice
     kv_heads: slice
@@ -26,7 +26,7 @@ class _HeadGroup(NamedTuple):
 
 
 class Attention:
-    """One call of attention on this rank's heads, over the whole sequence. All ranks use it together.
+    """An `Attention` is one call of attention on this rank's heads, over the whole sequence. All ranks use it together.
 
     `put` sends each tile's tensors into head layout, and `forward` or `backward` returns the results tile by tile. The
     buffers are made when the first tile is put, and results overwrite the inputs that are done with. Dropout masks
@@ -64,7 +64,7 @@ class Attention:
     def forward(
         self, tiles: Sequence[slice], backward_follows: bool, into: Tensor | None = None
     ) -> tuple[Iterator[Tensor], Tensor]:
-        """Attends. Returns each tile's output, as a view of `into` if that is given, and the log-sum-exp.
+        """Computes attention. Returns each tile's output, as a view of `into` if that is given, and the log-sum-exp.
 
         With `backward_follows`, the queries, keys and values stay, and need not be put again.
         """

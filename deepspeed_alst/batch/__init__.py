@@ -1,1 +1,1 @@
-"""Turning whole batches into shards, and loaders into optimizer steps."""
+"""Turns whole batches into shards, and loaders into optimizer steps."""

@@ -1,4 +1,4 @@
-"""Finding the documents of a whole batch, and the target of each position. All of this runs on the CPU."""
+"""Finds the documents of a whole batch, and the target of each position. All of this runs on the CPU."""
 
 import re
 from collections.abc import Mapping

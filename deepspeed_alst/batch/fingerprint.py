@@ -1,4 +1,4 @@
-"""A cheap way for ranks to learn that they hold different data."""
+"""Gives a cheap way for ranks to learn that they hold different data."""
 
 import zlib
 from collections.abc import Mapping

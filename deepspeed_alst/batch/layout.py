@@ -1,4 +1,4 @@
-"""Which rank gets each token of a batch, and where in its shard."""
+"""Decides which rank gets each token of a batch, and where in its shard."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""A loader that gives the ranks of a group the same batches, and counts each optimizer step's labels."""
+"""Implements a loader that gives the ranks of a group the same batches, and counts each optimizer step's labels."""
 
 import itertools
 import math

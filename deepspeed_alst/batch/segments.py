@@ -1,4 +1,7 @@
-"""A sequence as a forest of segments, which says what tokens come before each token. This is pure arithmetic."""
+"""Describes a sequence as a forest of segments, which says what tokens come before each token.
+
+This is pure arithmetic.
+"""
 
 import bisect
 import itertools
@@ -7,7 +10,10 @@ from typing import NamedTuple
 
 
 class Segment(NamedTuple):
-    """A run of adjacent tokens. It follows the segment with the index `parent`, or else starts a document."""
+    """A `Segment` is a run of adjacent tokens.
+
+    It follows the segment with the index `parent`, or else starts a document.
+    """
 
     start: int
     stop: int
@@ -19,7 +25,7 @@ class Segment(NamedTuple):
 
 
 class Segments(Sequence[Segment]):
-    """The segments that cover a sequence, in order. A parent lies before its children.
+    """`Segments` are the segments that cover a sequence, in order. A parent lies before its children.
 
     A token's *path* is its segment's ancestors, followed by the segment itself up to that token. The token attends to
     its path, and its recurrent state comes from there. A plain document is one segment without a parent.

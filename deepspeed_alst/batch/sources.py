@@ -1,4 +1,4 @@
-"""Working out which ranks draw the same batches from a loader, and giving each replica its own."""
+"""Works out which ranks draw the same batches from a loader, and gives each replica its own."""
 
 import enum
 import itertools

@@ -1,4 +1,4 @@
-"""DeepSpeed's `UlyssesSPAttentionHF`: Ulysses attention for batches that arrive already sharded."""
+"""Implements DeepSpeed's `UlyssesSPAttentionHF`: Ulysses attention for batches that arrive already sharded."""
 
 import functools
 import inspect

@@ -1,4 +1,4 @@
-"""DeepSpeed's two helpers that have a group take each rank's batch in turn, as shards with `shift_labels`."""
+"""Implements DeepSpeed's two helpers that have a group take each rank's batch in turn, as shards."""
 
 import itertools
 import math

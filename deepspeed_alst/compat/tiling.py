@@ -1,4 +1,4 @@
-"""DeepSpeed's tiled functions, on this package's tiling.
+"""Implements DeepSpeed's tiled functions, on this package's tiling.
 
 In DeepSpeed the classes are autograd functions, so they are called as `Name.apply(...)`. Their argument `shards` is the
 number of tiles, and `compute_params` lists the weights that `fn` uses.

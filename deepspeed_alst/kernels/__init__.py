@@ -1,4 +1,3 @@
-"""The back ends that compute attention on one block of queries and keys, and the table that picks among them.
+"""Holds the back ends that compute attention on one block of queries and keys, and the table that picks among them.
 
-This package knows tensors only. It may import `parallel` and the packages before that one.
-"""
+This package knows tensors only."""

@@ -1,4 +1,4 @@
-"""The interface of an attention back end: a block's output with its log-sum-exp, and the matching backward pass.
+"""Defines an attention back end, which gives a block's output and log-sum-exp, and has a matching backward.
 
 Queries, keys, values and outputs are `[heads, tokens, dim]`, stored token by token. The log-sum-exp is
 `[heads, tokens]`. Backward takes the output and the log-sum-exp of the queries' attention over *all* their keys, not
@@ -34,7 +34,7 @@ class Block:
 
     @property
     def shape(self) -> tuple[int, int]:
-        """The number of queries and the number of keys."""
+        """Returns the number of queries and the number of keys."""
         return self.queries.stop - self.queries.start, self.keys.stop - self.keys.start
 
     def visible_keys(self) -> tuple[Tensor, Tensor]:

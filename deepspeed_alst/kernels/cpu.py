@@ -1,4 +1,4 @@
-"""Attention on a CPU: torch's fused forward pass, and a backward pass made of cache-sized GEMMs.
+"""Computes attention on a CPU: torch's fused forward pass, and a backward pass made of cache-sized GEMMs.
 
 Torch's fused backward is slower. It makes more passes over the softmax, and it computes masked scores up to 512 keys
 past the diagonal.

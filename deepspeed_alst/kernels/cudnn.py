@@ -1,4 +1,4 @@
-"""cuDNN's fused attention, called through torch's operators (aten/src/ATen/native/cudnn/MHA.cpp).
+"""Wraps cuDNN's fused attention, called through torch's operators (aten/src/ATen/native/cudnn/MHA.cpp).
 
 Torch builds a cuDNN graph for each new shape and stride of q, k and v, which takes far longer than running the graph.
 So this kernel pads the number of queries and of keys to powers of two. A graph also fixes the layout of the output, of

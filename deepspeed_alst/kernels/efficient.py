@@ -1,4 +1,4 @@
-"""Torch's memory-efficient attention (mem_eff_attention/kernel_forward.h), for fp32, wide heads and dropout.
+"""Wraps torch's memory-efficient attention (mem_eff_attention/kernel_forward.h), for fp32, wide heads and dropout.
 
 That kernel has no grouped-query attention. So each KV head becomes one entry of a batch, and is broadcast over its
 query heads.

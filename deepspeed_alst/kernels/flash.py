@@ -1,4 +1,4 @@
-"""The base class of the FlashAttention back ends, which turns a block into FlashAttention's arguments."""
+"""Defines the base class of the FlashAttention back ends, which turns a block into FlashAttention's arguments."""
 
 import itertools
 from abc import abstractmethod

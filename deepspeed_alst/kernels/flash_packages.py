@@ -1,4 +1,4 @@
-"""FlashAttention 2, 3 and 4, each from its own package or from a kernel on the Hugging Face hub."""
+"""Wraps FlashAttention 2, 3 and 4, each from its own package or from a kernel on the Hugging Face hub."""
 
 import importlib
 from collections.abc import Sequence

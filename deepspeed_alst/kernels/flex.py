@@ -1,4 +1,4 @@
-"""Torch's FlexAttention, for soft caps without a FlashAttention package. It compiles with Triton at first use.
+"""Wraps torch's FlexAttention, for soft caps without a FlashAttention package. It compiles with Triton at first use.
 
 Every block is padded to one size, so that the kernel compiles once. The block mask lists no tile of the padding, so the
 padding costs no GEMMs.

@@ -1,4 +1,7 @@
-"""Attention as plain GEMMs in fp32 or wider. It runs anywhere, and it is the reference in other kernels' trials."""
+"""Computes attention as plain GEMMs in fp32 or wider.
+
+It runs anywhere, and it is the reference in other kernels' trials.
+"""
 
 import torch
 from einops import rearrange

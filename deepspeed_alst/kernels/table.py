@@ -1,4 +1,4 @@
-"""The table of attention back ends, and the choice of which one runs each kind of block on a card."""
+"""Holds the table of attention back ends, and the choice of which one runs each kind of block on a card."""
 
 import logging
 import re
@@ -61,7 +61,7 @@ class Kernels:
 
     @property
     def limit(self) -> int:
-        """The most queries or keys that a block may have, whichever kernel takes it."""
+        """Returns the most queries or keys that a block may have, whichever kernel takes it."""
         if self.long is None:
             return self.general.limit
         return min(self.general.limit, self.long.limit)

@@ -1,4 +1,4 @@
-"""The FlashAttention-2 that is built into torch (aten/src/ATen/native/transformers/cuda/flash_attn/flash_api.cpp)."""
+"""Wraps torch's built-in FlashAttention-2 (aten/src/ATen/native/transformers/cuda/flash_attn/flash_api.cpp)."""
 
 from collections.abc import Sequence
 

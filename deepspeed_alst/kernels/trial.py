@@ -1,4 +1,4 @@
-"""The trial on small blocks that a fused kernel must pass before it runs a model's attention."""
+"""Runs the trial on small blocks that a fused kernel must pass before it runs a model's attention."""
 
 from dataclasses import replace
 

@@ -1,4 +1,1 @@
-"""The output head that runs in tiles, what it computes from logits, and the reduction of losses across ranks.
-
-This package may import `tiling` and the packages before that one.
-"""
+"""Holds the output head that runs in tiles, what it computes from logits, and the reduction of losses across ranks."""

@@ -1,1 +1,1 @@
-"""Everything that knows transformers' models: finding their parts, and running them on shards."""
+"""Holds everything that knows transformers' models: it finds their parts, and runs them on shards."""

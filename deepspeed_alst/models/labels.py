@@ -1,4 +1,4 @@
-"""Reading from a model call what its head is to compute: the labels, and the tokens that get logits."""
+"""Reads from a model call what its head is to compute: the labels, and the tokens that get logits."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

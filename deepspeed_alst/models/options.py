@@ -1,4 +1,4 @@
-"""The arguments of a model call that are not sharded, and are either passed on to the model or refused."""
+"""Handles the arguments of a model call that are not sharded, and are either passed on to the model or refused."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""Queries, which ask a prepared language model for something other than its logits.
+"""Defines queries, which ask a prepared language model for something other than its logits.
 
 A caller passes a query to the model as the keyword argument that `QUERY` names.
 """

@@ -1,4 +1,4 @@
-"""What a prepared model keeps from batch to batch, and how it notices that its modules have changed."""
+"""Holds what a prepared model keeps from batch to batch, and how it notices that its modules have changed."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence

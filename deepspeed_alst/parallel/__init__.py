@@ -1,4 +1,1 @@
-"""Launchers, process groups, the mpu, collectives and index arithmetic.
-
-This package may import `config` and `upstream`.
-"""
+"""Holds launchers, process groups, the mpu, collectives and index arithmetic."""

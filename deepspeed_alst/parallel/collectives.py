@@ -1,4 +1,4 @@
-"""Differentiable collectives, and errors that every rank raises together.
+"""Implements differentiable collectives, and errors that every rank raises together.
 
 When all ranks of a group hold the same result, each of them gets that result's whole gradient. Each rank backpropagates
 only into what it contributed, and DeepSpeed adds up the ranks' weight gradients.

@@ -1,4 +1,4 @@
-"""Pure index arithmetic: which tokens a rank owns, and how ranges of tokens are cut into pieces."""
+"""Holds pure index arithmetic: which tokens a rank owns, and how ranges of tokens are cut into pieces."""
 
 from collections.abc import Iterator, Sequence
 

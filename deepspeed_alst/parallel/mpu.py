@@ -1,4 +1,4 @@
-"""The mpu ("model parallel unit"), which is the object that tells DeepSpeed how ranks are grouped."""
+"""Defines the mpu ("model parallel unit"), which is the object that tells DeepSpeed how ranks are grouped."""
 
 from collections.abc import Mapping
 from typing import Any

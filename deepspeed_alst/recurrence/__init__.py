@@ -1,1 +1,1 @@
-"""The maths of mixers: passing a state along a sharded sequence, by recurrence or by convolution."""
+"""Holds the maths of mixers: passing a state along a sharded sequence, by recurrence or by convolution."""

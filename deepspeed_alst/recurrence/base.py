@@ -1,4 +1,4 @@
-"""One interface for every operation that passes a state from token to token, and is linear in that state."""
+"""Defines one interface for every operation that passes a state from token to token, and is linear in that state."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from deepspeed_alst.devices import accumulation_dtype
 
 
 class Summary(NamedTuple):
-    """The affine map that a run of tokens applies to a state.
+    """A `Summary` is the affine map that a run of tokens applies to a state.
 
     It is `transition @ state + offset` if `dense`, and otherwise `transition * state + offset`.
     """
@@ -38,7 +38,7 @@ class Summary(NamedTuple):
 
 
 class Recurrence:
-    """One call of a convolution or a scan, which the model's own `kernel` computes.
+    """A `Recurrence` is one call of a convolution or a scan, which the model's own `kernel` computes.
 
     Attributes:
         tokens: The call's arguments that have an entry for each token, as `[1, tokens, ...]`.

@@ -1,4 +1,4 @@
-"""Running a mixer on the gathered sequence. That is exact for any module, but more ranks save it nothing."""
+"""Runs a mixer on the gathered sequence. That is exact for any module, but more ranks save it nothing."""
 
 import bisect
 from collections.abc import Callable

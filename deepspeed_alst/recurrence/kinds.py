@@ -1,4 +1,4 @@
-"""Short convolutions, delta rules and both Mambas, each computed by the kernel that its model calls."""
+"""Implements short convolutions, delta rules and both Mambas, each computed by the kernel that its model calls."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +16,10 @@ _INSTANT = 2.0**-30  # Nothing decays in so short a time step.
 
 
 class Convolution(Recurrence):
-    """A causal convolution, `kernel([1, channels, tokens])`. Its state is its last inputs, `[1, reach, channels]`."""
+    """A `Convolution` is a causal convolution, `kernel([1, channels, tokens])`.
+
+    Its state is its last inputs, `[1, reach, channels]`.
+    """
 
     reach: int
 
@@ -46,7 +49,7 @@ class Convolution(Recurrence):
 
 
 class DeltaRule(Recurrence):
-    """A gated delta rule on q, k, v, g and beta, as flash-linear-attention takes them.
+    """A `DeltaRule` is a gated delta rule on q, k, v, g and beta, as flash-linear-attention takes them.
 
     Its state is `[1, heads, key dim, value dim]`.
     """
@@ -68,7 +71,7 @@ class DeltaRule(Recurrence):
 
 
 class Mamba2Scan(Recurrence):
-    """Mamba-2's scan on x, dt, B and C, as `mamba_chunk_scan_combined` takes them.
+    """A `Mamba2Scan` is Mamba-2's scan on x, dt, B and C, as `mamba_chunk_scan_combined` takes them.
 
     Its state is `[1, heads, head dim, state size]`.
     """
@@ -90,7 +93,9 @@ class Mamba2Scan(Recurrence):
 
 
 class Mamba1Scan(Recurrence):
-    """Mamba-1's scan on x, the time step, B and C. `rates` is the matrix A, and the state `[1, channels, state size]`.
+    """A `Mamba1Scan` is Mamba-1's scan on x, the time step, B and C.
+
+    `rates` is the matrix A, and the state `[1, channels, state size]`.
 
     `selective_scan_fn` takes no initial state, and gives its last state no gradient. So made-up tokens write the state
     before the real ones and read it after them, one token for each of its columns. That needs fp32 inputs.

@@ -1,4 +1,4 @@
-"""A mixer in tiles, on all ranks at once. A mixer is a module that is token-wise but for its recurrences.
+"""Runs a mixer in tiles, on all ranks at once. A mixer is a module that is token-wise but for its recurrences.
 
 Tiles run in order, and each hands the state of every recurrence on to the next. Where a document spans ranks, each
 rank first summarizes its own tokens, and one exchange for each recurrence gives all ranks their true first state.
@@ -54,7 +54,10 @@ class _Carry:
 
 
 class _TileGraph(NamedTuple):
-    """The autograd graph of one tile. Its `outputs` are the mixer's results, and then the states after the tile."""
+    """A `_TileGraph` is the autograd graph of one tile.
+
+    Its `outputs` are the mixer's results, and then the states after the tile.
+    """
 
     leaves: list[Tensor]
     first_states: list[Tensor]
@@ -62,7 +65,7 @@ class _TileGraph(NamedTuple):
 
 
 class _BackwardInputs(NamedTuple):
-    """What backward is given. `first_states` has a tensor for each recurrence, with a row for each tile."""
+    """Holds what backward is given. `first_states` has a tensor for each recurrence, with a row for each tile."""
 
     inputs: Sequence[Tensor]
     first_states: Sequence[Tensor]

@@ -1,4 +1,4 @@
-"""Passing a state between ranks in one exchange, so that no rank waits for another's scan."""
+"""Passes a state between ranks in one exchange, so that no rank waits for another's scan."""
 
 import bisect
 import itertools
@@ -17,7 +17,7 @@ from deepspeed_alst.recurrence.base import Summary
 
 
 class ScanTile(NamedTuple):
-    """A tile of a mixer.
+    """A `ScanTile` is a tile of a mixer.
 
     Attributes:
         tokens: Its slice of this rank's shard.
@@ -36,7 +36,7 @@ class ScanTile(NamedTuple):
 
 
 class Span(NamedTuple):
-    """Adjacent tokens of this rank.
+    """Holds adjacent tokens of this rank.
 
     Attributes:
         place: Its index among all ranks' spans, in the order of the sequence.

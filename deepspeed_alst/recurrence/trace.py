@@ -1,4 +1,4 @@
-"""Learning from a few tokens which recurrences a mixer has."""
+"""Learns from a few tokens which recurrences a mixer has."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

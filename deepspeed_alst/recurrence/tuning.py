@@ -1,4 +1,4 @@
-"""Letting Triton tune a scan's kernels on a call of a real size.
+"""Lets Triton tune a scan's kernels on a call of a real size.
 
 The autotuners of flash-linear-attention and mamba-ssm leave the length out of their keys, and save their choice to
 disk. So the first call decides, and ours would be a trace of three tokens, a short document or a shard's last tokens.

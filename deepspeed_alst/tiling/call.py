@@ -1,4 +1,4 @@
-"""Checkpointing in tiles: run a token-wise function tile by tile, keep only its inputs, and rerun it in backward."""
+"""Runs a token-wise function tile by tile, keeps only its inputs, and reruns it in backward."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,7 +18,9 @@ from deepspeed_alst.zero.hooks import gradients_held, parameters_of, without_zer
 
 
 class TiledCall:
-    """One differentiable call of a token-wise `function`, whose weights are in `modules`. It equals `function(*args)`.
+    """A `TiledCall` is one differentiable call of a token-wise `function`, whose weights are in `modules`.
+
+    It equals `function(*args)`.
 
     An argument in which `find_token_dim` finds `length` tokens is cut into `tiles`, and any other is passed whole.
     The results are joined by `reduction`. The tiles draw their random numbers from `rng`, by default a new one.
@@ -138,7 +140,7 @@ class TiledCall:
 
 
 class TiledSum(TiledCall):
-    """A tiled call whose result is one scalar, such as a loss.
+    """A `TiledSum` is a tiled call whose result is one scalar, such as a loss.
 
     Its gradients are known up to a factor as soon as a tile has run. So forward computes them, and backward only
     scales them and recomputes nothing.
@@ -183,7 +185,10 @@ def _scaled(grad: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class _Checkpoint(torch.autograd.Function):
-    """The one autograd node of a tiled call. Its tensors are the call's inputs, and then its weights."""
+    """A `_Checkpoint` is the one autograd node of a tiled call.
+
+    Its tensors are the call's inputs, and then its weights.
+    """
 
     @staticmethod
     def forward(ctx: Any, tiled: TiledCall, anchor: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:

@@ -1,4 +1,4 @@
-"""Following which marked tensors a computation's results depend on. No value is read, so it runs on `meta` too."""
+"""Follows which marked tensors a computation's results depend on. No value is read, so it runs on `meta` too."""
 
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""Tiling for any token-wise function, with or without DeepSpeed."""
+"""Implements tiling for any token-wise function, with or without DeepSpeed."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

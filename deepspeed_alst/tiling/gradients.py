@@ -1,4 +1,4 @@
-"""Backpropagating one tile at a time, and adding up the tiles' gradients."""
+"""Backpropagates one tile at a time, and adds up the tiles' gradients."""
 
 import copy
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Keeping a tile's autograd graph until backward, while ZeRO-3 frees the weights that the graph has saved."""
+"""Keeps a tile's autograd graph until backward, while ZeRO-3 frees the weights that the graph has saved."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

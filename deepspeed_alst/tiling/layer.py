@@ -1,4 +1,4 @@
-"""The runner that checkpoints a decoder layer in tiles, whatever calls it makes that need other tokens.
+"""Implements the runner that checkpoints a decoder layer in tiles, whatever calls it makes that need other tokens.
 
 A decoder layer is token-wise code between a few exchange points, such as attention or a mixer. The runner takes every
 tile up to the next point, lets the point work on the whole sequence, and goes on. Norms, projections, rotary
@@ -25,7 +25,7 @@ from deepspeed_alst.upstream.deepspeed import gathered_in_backward
 
 
 class LayerRunner(TiledCall):
-    """One differentiable call of a decoder layer on this rank's shard, `[1, shard, hidden]`.
+    """A `LayerRunner` is one differentiable call of a decoder layer on this rank's shard, `[1, shard, hidden]`.
 
     `make_program(keeps_graph)` says how to run the layer under the present plan. `stored` holds the layer's input and
     its points' outputs until backward, or drops them. ZeRO sees one call and one gradient for each weight whatever the

@@ -1,4 +1,4 @@
-"""The backward pass of a decoder layer in tiles, which mirrors its forward pass.
+"""Implements the backward pass of a decoder layer in tiles, which mirrors its forward pass.
 
 Each tile reruns to the layer's end and backpropagates, to its inputs, the weights and the points' outputs. The last
 point then has the whole gradient of its output, and does its own backward. Each tile reruns as far as that point and

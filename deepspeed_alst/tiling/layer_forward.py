@@ -1,4 +1,4 @@
-"""The forward pass of a decoder layer in tiles, over its exchange points.
+"""Implements the forward pass of a decoder layer in tiles, over its exchange points.
 
 A tile cannot pause in the middle of the model's code. So it runs the layer as far as a point and is stopped there by
 an exception. Later it runs the layer again from the start, and is handed the outputs of the points that are done. The

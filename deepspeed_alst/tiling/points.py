@@ -1,4 +1,4 @@
-"""The interface between a layer's runner and the calls in the layer that need other tokens."""
+"""Defines the interface between a layer's runner and the calls in the layer that need other tokens."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,7 +14,9 @@ Exchange = Callable[[Any, Any], Any]
 
 
 class ExchangePoint(ABC):
-    """One call in a layer that needs other tokens, such as attention or a scan. It gives one output for each tile.
+    """An `ExchangePoint` is one call in a layer that needs other tokens, such as attention or a scan.
+
+    It gives one output for each tile.
 
     An object serves one forward pass or one backward pass of the layer, on all ranks together:
 

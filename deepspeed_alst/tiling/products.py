@@ -1,4 +1,4 @@
-"""Leaving out the forward GEMM of a linear module, whose result is of no use or is known from an earlier run."""
+"""Leaves out the forward GEMM of a linear module, whose result is of no use or is known from an earlier run."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""Running a tile again exactly as it first ran."""
+"""Runs a tile again exactly as it first ran."""
 
 import copy
 from collections.abc import Iterator, Sequence

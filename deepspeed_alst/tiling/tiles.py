@@ -1,4 +1,4 @@
-"""Cutting tokens into tiles, and joining the tiles' results."""
+"""Cuts tokens into tiles, and joins the tiles' results."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Learning from a few tokens which exchange points a layer has, and which of its GEMMs a rerun can skip.
+"""Learns from a few tokens which exchange points a layer has, and which of its GEMMs a rerun can skip.
 
 A tile runs its layer more than once, and not every run needs every result. A linear module is skipped only if no
 operator carries its result to what the run is for. It then returns NaN, so that a use which the trace has missed shows
@@ -26,7 +26,7 @@ _TRACED_TOKENS = 3  # Some code takes another path for a single token.
 
 @dataclass(frozen=True)
 class LayerTrace:
-    """What one run of a layer on a few tokens has shown.
+    """Holds what one run of a layer on a few tokens has shown.
 
     Attributes:
         sites: The caller of each exchange point, in the order of the calls.

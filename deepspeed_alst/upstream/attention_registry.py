@@ -1,4 +1,4 @@
-"""The patch of transformers' attention registries that `compat` needs. It lasts for the rest of the process."""
+"""Holds the patch of transformers' attention registries that `compat` needs. It lasts for the rest of the process."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""The private functions of FlashAttention 2, 3 and 4, and the differences between their arguments.
+"""Holds the private functions of FlashAttention 2, 3 and 4, and the differences between their arguments.
 
 The packages' public functions hide the backward pass that takes an output and a log-sum-exp from the caller. Merging
 blocks needs that backward pass, so this file calls the two private functions beneath the public ones.

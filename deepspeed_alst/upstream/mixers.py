@@ -1,4 +1,4 @@
-"""The functions through which transformers' hybrid models call their convolutions and scans.
+"""Holds the functions through which transformers' hybrid models call their convolutions and scans.
 
 Each family's modeling file defines its own functions under the same names. They pick a fused kernel where one is
 installed, and otherwise run reference code.

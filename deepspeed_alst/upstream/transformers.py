@@ -1,4 +1,4 @@
-"""The private names of transformers' models."""
+"""Holds the private names of transformers' models."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

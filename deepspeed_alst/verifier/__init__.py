@@ -1,1 +1,1 @@
-"""Checking on CPU ranks that a shrunken copy of a model trains exactly like plain transformers."""
+"""Checks on CPU ranks that a shrunken copy of a model trains exactly like plain transformers."""

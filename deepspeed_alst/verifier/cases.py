@@ -1,4 +1,4 @@
-"""The batches on which a model is verified, each with the loss and the gradients that plain transformers gives."""
+"""Makes the batches on which a model is verified, each with the loss and gradients of plain transformers."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

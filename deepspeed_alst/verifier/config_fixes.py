@@ -1,4 +1,4 @@
-"""Fixes that some families' configs need after shrinking: sizes that must agree, and values left to the checkpoint.
+"""Fixes some families' configs after shrinking: sizes that must agree, and values left to the checkpoint.
 
 A fix takes the values of the shrunken config, and returns the values to change.
 """

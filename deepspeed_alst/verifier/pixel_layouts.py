@@ -1,4 +1,4 @@
-"""The layouts in which processors hand pixels to a tower, guessed from the names of the encoder's parameters."""
+"""Guesses the layout in which a processor hands pixels to a tower, from the encoder's parameter names."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple

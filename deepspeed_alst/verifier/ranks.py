@@ -1,4 +1,4 @@
-"""Local ranks that stay up between calls, since starting a rank costs far more than running a tiny model."""
+"""Runs local ranks that stay up between calls, since starting a rank costs far more than running a tiny model."""
 
 import gc
 import multiprocessing

@@ -1,4 +1,4 @@
-"""Documents with random images and videos, laid out as a processor would, since a tiny model has no processor."""
+"""Makes documents with random images and videos, laid out as a processor would, since a tiny model has no processor."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Making a tiny model of a given architecture, with every window and chunk shorter than a test document."""
+"""Makes a tiny model of a given architecture, with every window and chunk shorter than a test document."""
 
 import copy
 import re

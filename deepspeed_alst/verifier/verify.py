@@ -1,4 +1,4 @@
-"""Comparing a prepared model with plain transformers, on the loss and on every parameter's gradient.
+"""Compares a prepared model with plain transformers, on the loss and on every parameter's gradient.
 
 The reasons for refusals end up in the family table and in the manual, where they follow the model's name.
 """

@@ -1,1 +1,1 @@
-"""Runs a module many times while ZeRO sees one call. This package may import `upstream`."""
+"""Runs a module many times while ZeRO sees one call."""

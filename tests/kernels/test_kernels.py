@@ -165,17 +165,17 @@ def _on_a_card(packages, section, family, expected):
         config["sequence_parallel"] = {"size": 2}  # The planner then chooses the tiles.
     with card(H100, packages, any_dtype=True, side=2) as operators:
         matches_oracle(batches, config, tiny(family))
-    assert set(operators.calls) == expected
+    assert set(operators.calls) == set(expected)
 
 
 @pytest.mark.parametrize(
     ("packages", "section", "family", "expected"),
     [
-        ([], {}, "llama", {"cudnn", "torch_flash"}),
-        ([], {"ring_size": 2}, "gpt_oss", {"cudnn", "torch_flash"}),
-        (["flash_attention_3"], {}, "gemma2", set()),
-        extended([], {"attention_backend": "cudnn", "keep_attention_output": False}, "deepseek_v3", {"cudnn"}),
-        extended([], {"attention_backend": "efficient", "activation_checkpointing": False}, "mistral", {"efficient"}),
+        ([], {}, "llama", ["cudnn", "torch_flash"]),
+        ([], {"ring_size": 2}, "gpt_oss", ["cudnn", "torch_flash"]),
+        (["flash_attention_3"], {}, "gemma2", []),
+        extended([], {"attention_backend": "cudnn", "keep_attention_output": False}, "deepseek_v3", ["cudnn"]),
+        extended([], {"attention_backend": "efficient", "activation_checkpointing": False}, "mistral", ["efficient"]),
     ],
     ids=str,
 )

@@ -1,1 +1,1 @@
-"""Trials on a few tokens, which show whether a model can be sharded exactly."""
+"""Runs trials on a few tokens, which show whether a model can be sharded exactly."""

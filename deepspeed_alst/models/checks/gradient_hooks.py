@@ -1,4 +1,4 @@
-"""Checking hooks on weights. Each rank's hook sees only that rank's share of a gradient, so it must be additive."""
+"""Checks hooks on weights. Each rank's hook sees only that rank's share of a gradient, so it must be additive."""
 
 from collections.abc import Callable, Iterable
 

@@ -1,4 +1,4 @@
-"""Running the checks that a pass needs, each once for a state of the model, and warning of what they find."""
+"""Runs the checks that a pass needs, each once for a state of the model, and warns of what they find."""
 
 import functools
 import warnings

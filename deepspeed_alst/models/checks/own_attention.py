@@ -1,4 +1,4 @@
-"""Checking that an attention function which a user gave the model is plain attention, since ours runs instead."""
+"""Checks that an attention function which a user gave the model is plain attention, since ours runs instead."""
 
 import sys
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""What stands in for weights, attention, recurrences and random numbers during the token-wise check."""
+"""Holds what stands in for weights, attention, recurrences and random numbers during the token-wise check."""
 
 import math
 from collections.abc import Iterator

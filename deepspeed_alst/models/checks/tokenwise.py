@@ -1,4 +1,4 @@
-"""Checking that a model mixes tokens only where a sharded pass can follow: in its attention and its recurrences.
+"""Checks that a model mixes tokens only where a sharded pass can follow: in its attention and its recurrences.
 
 Shards and tiles show all other code only some of the tokens. So once those two are made token-wise, the model must give
 a token the same logits and gradient whichever other tokens it is run with. The check runs on this rank alone, on a few

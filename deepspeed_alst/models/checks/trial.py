@@ -1,4 +1,4 @@
-"""Running a model on a few tokens, with attention made token-wise, and recording what the token-wise check compares."""
+"""Runs a model on a few tokens, with attention made token-wise, and records what the token-wise check compares."""
 
 import functools
 import math

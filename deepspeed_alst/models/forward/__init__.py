@@ -1,1 +1,1 @@
-"""The forward pass of a prepared model, which takes whole batches and runs on shards."""
+"""Implements the forward pass of a prepared model, which takes whole batches and runs on shards."""

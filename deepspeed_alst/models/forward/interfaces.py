@@ -1,4 +1,4 @@
-"""What a prepared model needs from `planner/` and `runtime/`, which come after `models/` and cannot be imported."""
+"""Defines what a prepared model needs from `planner/` and `runtime/`, which `models/` cannot import."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol

@@ -1,4 +1,4 @@
-"""One decoder layer's own code, with its exchange points routed to whoever runs it."""
+"""Runs one decoder layer's own code, with its exchange points routed to whoever runs it."""
 
 import functools
 from collections import Counter
@@ -32,7 +32,7 @@ _TILED_IN_EARLY_RUNS: tuple[list[type], ...] = ([], [AttentionSite], [MixerSite]
 
 
 class TracedLayer(NamedTuple):
-    """A layer's trace, with an example of the call at each of its exchange points."""
+    """Holds a layer's trace, with an example of the call at each of its exchange points."""
 
     trace: LayerTrace
     examples: Sequence[Example]

@@ -1,4 +1,4 @@
-"""Running a model's decoder layers on a shard, tiled, checkpointed and offloaded as the plan says."""
+"""Runs a model's decoder layers on a shard, tiled, checkpointed and offloaded as the plan says."""
 
 import functools
 import weakref
@@ -25,7 +25,7 @@ from deepspeed_alst.zero.hooks import patch_forward
 
 
 class _LatestLayer(NamedTuple):
-    """The layer that ran last, and what tells its result from any other tensor."""
+    """Holds the layer that ran last, and what tells its result from any other tensor."""
 
     number: int
     runner: LayerRunner

@@ -1,4 +1,4 @@
-"""The lasting change that `prepare` makes to one model instance: its methods call the patch that is attached to it.
+"""Has the methods of one model instance call the patch that `prepare` attaches to it for good.
 
 The methods look the patch up on the model at each call. So a copy of the model calls its own copy of the patch, and a
 model that is prepared again needs only a new patch.

@@ -1,4 +1,4 @@
-"""The one collective before a pass, in which ranks compare their batches, share any error, and exchange reports."""
+"""Runs the collective before a pass, in which ranks compare their batches and share errors and reports."""
 
 import logging
 import re

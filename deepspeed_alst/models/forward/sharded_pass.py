@@ -1,4 +1,4 @@
-"""One forward pass of a model's own code on a shard, with the results of the whole batch."""
+"""Runs one forward pass of a model's own code on a shard, with the results of the whole batch."""
 
 import functools
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Sizing the tiles of a model's modules, and running a token-wise module, such as an MLP or a norm, in them."""
+"""Sizes the tiles of a model's modules, and runs a token-wise module, such as an MLP or a norm, in them."""
 
 from collections.abc import Callable
 from typing import Any

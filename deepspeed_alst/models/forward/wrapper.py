@@ -1,4 +1,4 @@
-"""Exact gradients for a user's module that holds a language model and weights of its own, such as a value head.
+"""Gives exact gradients for a user's module that holds a language model and weights of its own, such as a value head.
 
 DeepSpeed adds the ranks' gradients. That is right for a shard's share of a gradient, but a gradient that every rank
 computes alike would count `size` times. So every weight's gradient is divided by `size`, and the gradient that enters

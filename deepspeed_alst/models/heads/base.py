@@ -1,4 +1,4 @@
-"""The interface of all heads."""
+"""Defines the interface of all heads."""
 
 from contextlib import ExitStack
 from typing import Any, Protocol

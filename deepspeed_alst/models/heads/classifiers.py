@@ -1,4 +1,7 @@
-"""The heads of classifiers and of bare decoders. The model's own code pools the scores and computes the loss."""
+"""Implements the heads of classifiers and of bare decoders.
+
+The model's own code pools the scores and computes the loss.
+"""
 
 import functools
 from collections.abc import Callable

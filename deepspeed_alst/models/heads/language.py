@@ -1,4 +1,4 @@
-"""The head of a language model, which computes the loss, the logits or a query's answer from a shard."""
+"""Implements the head of a language model, which computes the loss, the logits or a query's answer from a shard."""
 
 import functools
 from contextlib import ExitStack

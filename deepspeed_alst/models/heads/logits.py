@@ -1,4 +1,4 @@
-"""Recording what a model does to its logits, without computing them."""
+"""Records what a model does to its logits, without computing them."""
 
 import operator
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Routing one model's attention calls to us, through transformers' attention and mask interfaces."""
+"""Routes one model's attention calls to us, through transformers' attention and mask interfaces."""
 
 import inspect
 import sys

@@ -1,4 +1,4 @@
-"""What a model gets from transformers' mask interface: a description of its mask, in place of a tensor."""
+"""Defines what a model gets from transformers' mask interface: a description of its mask, in place of a tensor."""
 
 from collections.abc import Mapping
 from typing import Any

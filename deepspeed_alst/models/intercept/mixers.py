@@ -1,4 +1,4 @@
-"""Turning a mixer's calls of its convolutions and scans into `Recurrence` objects.
+"""Turns a mixer's calls of its convolutions and scans into `Recurrence` objects.
 
 The model's own function stays the kernel of each recurrence, so a fused kernel is used wherever one is installed.
 """

@@ -1,4 +1,4 @@
-"""Running a model's RMS norms as torch's one fused kernel.
+"""Runs a model's RMS norms as torch's one fused kernel.
 
 Written out, a norm takes eight passes over its input, most of them in fp32, and twice that in backward.
 """

@@ -1,4 +1,4 @@
-"""Modules that depend on the batch's largest position, or on a token's index, which a shard does not show them."""
+"""Corrects modules that depend on the batch's largest position or a token's index, which a shard hides."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator

@@ -1,4 +1,4 @@
-"""Handling the outputs that transformers records with hooks inside a layer, such as router logits."""
+"""Handles the outputs that transformers records with hooks inside a layer, such as router logits."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

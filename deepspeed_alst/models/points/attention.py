@@ -1,4 +1,4 @@
-"""Attention as an exchange point."""
+"""Implements attention as an exchange point."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -26,7 +26,7 @@ def sites_in(layer: nn.Module, parts: Parts) -> list[Site]:
 
 
 class AttentionSite(Site):
-    """All of a layer's calls of transformers' attention interface. A call is an `AttentionCall`."""
+    """Stands for all of a layer's calls of transformers' attention interface. A call is an `AttentionCall`."""
 
     def __init__(self, layer: nn.Module, parts: Parts) -> None:
         self._configs = parts.configs

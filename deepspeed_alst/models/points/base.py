@@ -1,4 +1,4 @@
-"""What a kind of exchange point must provide, and what it is given."""
+"""Defines what a kind of exchange point must provide, and what it is given."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
@@ -22,7 +22,7 @@ _Shared = TypeVar("_Shared")
 
 @dataclass
 class PassContext:
-    """What all layers share for one batch.
+    """Holds what all layers share for one batch.
 
     The `plan` may change between forward and backward. `draws_random` says whether the model uses random numbers.
     """
@@ -58,7 +58,7 @@ class PointOptions(NamedTuple):
 
 
 class Example(NamedTuple):
-    """One call of a site on the few `tokens` of a trace, and its result. Its tensors hold only ones."""
+    """Holds one call of a site on the few `tokens` of a trace, and its result. Its tensors hold only ones."""
 
     call: Any
     result: Any
@@ -66,7 +66,9 @@ class Example(NamedTuple):
 
 
 class Site(ABC):
-    """A place in a decoder layer whose calls need other tokens. It lasts as long as the model does not change.
+    """A `Site` is a place in a decoder layer whose calls need other tokens.
+
+    It lasts as long as the model does not change.
 
     A `call` is whatever the site makes of the model's arguments: any nesting of tensors, in which a tile has its own
     tokens. A `result` is what the model's code gets back, and holds one tensor.

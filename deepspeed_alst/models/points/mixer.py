@@ -1,4 +1,7 @@
-"""A mixer as an exchange point. It runs in tiles where we know its kernels, and otherwise on the gathered sequence."""
+"""Implements a mixer as an exchange point.
+
+It runs in tiles where we know its kernels, and otherwise on the gathered sequence.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -40,7 +43,7 @@ def sites_in(layer: nn.Module, parts: Parts) -> list[Site]:
 
 
 class MixerSite(Site):
-    """One mixer of a layer. A call is the pair of its forward's arguments and keyword arguments."""
+    """A `MixerSite` is one mixer of a layer. A call is the pair of its forward's arguments and keyword arguments."""
 
     def __init__(self, mixer: nn.Module, parts: Parts) -> None:
         self._mixer = mixer

@@ -1,1 +1,1 @@
-"""Finding a model's parts by their structure, and looking up its family in the table of verified ones."""
+"""Finds a model's parts by their structure, and looks up its family in the table of verified ones."""

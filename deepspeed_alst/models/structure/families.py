@@ -1,4 +1,4 @@
-"""The table of verified model families, and the refusal of models that are not known to train exactly.
+"""Holds the table of verified model families, and the refusal of models that are not known to train exactly.
 
 `make sweep` writes the table. A verdict in it is `EXACT`, `BY_FRAME`, or the reason for a refusal.
 """

@@ -1,4 +1,4 @@
-"""Finding the parts of a transformers model by their structure, and not by the name of its family."""
+"""Finds the parts of a transformers model by their structure, and not by the name of its family."""
 
 import re
 from collections.abc import Iterable, Sequence

@@ -1,1 +1,1 @@
-"""Images and videos: dividing them among the ranks, encoding them, and sending their features to the tokens."""
+"""Divides images and videos among the ranks, encodes them, and sends their features to the tokens."""

@@ -1,4 +1,4 @@
-"""Converting between a tower's output and one tensor of features, `[tokens, depths, width]`, that ranks can exchange.
+"""Converts between a tower's output and one tensor of features, `[tokens, depths, width]`, that ranks can exchange.
 
 Most models add the features to the embeddings only, which is one depth. Some add further features between layers.
 """

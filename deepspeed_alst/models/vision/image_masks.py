@@ -1,4 +1,4 @@
-"""Finding the layers in which the tokens of an image attend to each other in both directions, as in Gemma-3."""
+"""Finds the layers in which the tokens of an image attend to each other in both directions, as in Gemma-3."""
 
 import math
 from collections.abc import Callable

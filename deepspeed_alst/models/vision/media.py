@@ -1,4 +1,4 @@
-"""A processor's images and videos, cut into items that the tower can encode apart.
+"""Cuts a processor's images and videos into items that the tower can encode apart.
 
 An item is an image, a video, or a frame of a video. Pixels stay where they are until an item is encoded.
 """

@@ -1,4 +1,4 @@
-"""Rotary positions with an axis each for time, height and width."""
+"""Computes rotary positions with an axis each for time, height and width."""
 
 from collections.abc import Mapping
 from typing import Any

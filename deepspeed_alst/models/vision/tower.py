@@ -1,4 +1,4 @@
-"""A model's vision tower: which modules belong to it, and which of a call's arguments are its input."""
+"""Describes a model's vision tower: which modules belong to it, and which of a call's arguments are its input."""
 
 import functools
 import math

@@ -1,4 +1,4 @@
-"""The tower's part of a pass: each rank encodes its share of the items, and sends the features to their tokens."""
+"""Runs the tower's part of a pass: each rank encodes its share of the items, and sends the features to their tokens."""
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,6 +1,7 @@
 """Runs a user's command lines in the pools of test ranks, which saves the imports of a fresh launch."""
 
 import contextlib
+import functools
 import io
 import json
 import math
@@ -67,11 +68,22 @@ def run_script_on_rank(folder, script, *arguments):
     return output.getvalue()
 
 
+def on_cpu_ranks(function):
+    """Runs `function` on a rank with accelerate set up for gloo. Without a GPU, it would count only one process."""
+
+    @functools.wraps(function)
+    def wrapped(*args, **kwargs):
+        backend = mock.patch.object(PartialState, "_prepare_backend", return_value=("gloo", DistributedType.MULTI_CPU))
+        with _as_new_process(), backend:
+            os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
+            return function(*args, **kwargs)
+
+    return wrapped
+
+
+@on_cpu_ranks
 def run_accelerate_script_on_rank(folder, script, *arguments):
-    """Runs a script like `run_script_on_rank`, with accelerate counting the CPU ranks as it would count GPUs."""
-    backend = mock.patch.object(PartialState, "_prepare_backend", return_value=("gloo", DistributedType.MULTI_CPU))
-    with backend, mock.patch.dict(os.environ, ACCELERATE_USE_DEEPSPEED="true"):
-        return run_script_on_rank(folder, script, *arguments)
+    return run_script_on_rank(folder, script, *arguments)
 
 
 @contextlib.contextmanager

@@ -25,6 +25,7 @@ from deepspeed_alst.runtime.prepare import initialize
 from deepspeed_alst.upstream import trainer as upstream
 from deepspeed_alst.upstream.accelerate import gather_replaced
 from deepspeed_alst.upstream.patching import patch_attribute
+from deepspeed_alst.upstream.trl import record_rollout_sizes
 
 
 class SequenceParallelMixin(upstream.TrainerHooks):
@@ -36,6 +37,10 @@ class SequenceParallelMixin(upstream.TrainerHooks):
     """
 
     _replicas: Replicas
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        record_rollout_sizes(cls)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         upstream.check_trainer(transformers.Trainer)

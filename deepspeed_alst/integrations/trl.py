@@ -143,12 +143,22 @@ class TrlSupport:
 
 
 def size_rollouts_by_replicas(args: Any, replicas: int) -> None:
-    """Derives `generation_batch_size` from `steps_per_generation` again, in the config of GRPO or RLOO.
+    """Derives one size of a rollout from the other again, in the config of GRPO or RLOO.
 
-    The config derived one of the two from the other, as if every rank had batches of its own. It keeps no trace of
-    which one the user gave, so a warning says how the size has changed.
+    The config did so as if every rank had batches of its own.
     """
-    completions = args.per_device_train_batch_size * replicas * args.steps_per_generation
+    rows = args.per_device_train_batch_size * replicas
+    if args.generation_batch_size != rows * args.steps_per_generation:
+        given = trl.given_rollout_size(args)
+        if given == "generation_batch_size":
+            args.steps_per_generation = args.generation_batch_size // rows
+        elif given is None and args.steps_per_generation != args.gradient_accumulation_steps:
+            raise ValueError(
+                "Cannot tell whether generation_batch_size or steps_per_generation was given. Define the trainer's "
+                "class before making its config."
+            )
+    completions = rows * args.steps_per_generation
+    args.generation_batch_size = completions
     if completions % args.num_generations:
         raise ValueError(
             f"The {replicas} replicas sample {completions} completions at a time, which num_generations "
@@ -161,14 +171,6 @@ def size_rollouts_by_replicas(args: Any, replicas: int) -> None:
             f"The {replicas} replicas evaluate {eval_completions} completions at a time, "
             f"which num_generations ({eval_generations}) does not divide. Change per_device_eval_batch_size."
         )
-    if completions != args.generation_batch_size:
-        steps_to_keep_size = args.generation_batch_size // (args.per_device_train_batch_size * replicas)
-        warnings.warn(
-            f"generation_batch_size becomes {completions}, because TRL counted ranks and not the {replicas} replicas. "
-            f"If you asked for {args.generation_batch_size}, set steps_per_generation={steps_to_keep_size} instead.",
-            stacklevel=1,
-        )
-        trl.set_generation_batch_size(args, completions)
 
 
 def _refuse_sampling_engines(args: Any) -> None:

@@ -1,7 +1,7 @@
 """Holds the private names of TRL's trainers, and our patches of them. It imports TRL only once a trainer needs it.
 
-A patch of one of TRL's modules is a context manager, which lasts for one call of one of our trainers. Every other
-patch changes a single trainer instance, so TRL's classes stay as they are.
+A patch of one of TRL's modules is a context manager, which lasts for one call of one of our trainers. Other patches
+change a single trainer instance. Only `record_rollout_sizes` lasts for the process, and it only observes.
 """
 
 import functools
@@ -15,6 +15,7 @@ from deepspeed_alst.upstream.accelerate import zero_3_hidden
 from deepspeed_alst.upstream.patching import patch_attribute, require, wrap_method
 
 FUSED_HEAD_FLAG = "fused_lm_head"  # By this keyword argument a trainer asks a model for log-probabilities.
+_GIVEN_ROLLOUT_SIZE = "_rollout_size_given"
 _METRICS = ("_metrics", "_pending_metrics")
 # The trainers in these modules only warn that they have moved, and derive from the real ones.
 _ALIAS_MODULES = ("trl.experimental.kto", "trl.experimental.distillation")
@@ -106,6 +107,36 @@ def fused_output(**fields: Any) -> Any:
     return FusedCausalLMOutput(**fields)
 
 
+# The size of a rollout
+
+
+def record_rollout_sizes(trainer_class: type) -> None:
+    """Makes every later config of a GRPO or RLOO trainer record which size of a rollout its user gave.
+
+    The config derives either of `generation_batch_size` and `steps_per_generation` from the other, and keeps no trace
+    of which. It is made before the trainer, so no patch that lasts for a call of the trainer could see that.
+    """
+    for base in filter(is_from_trl, trainer_class.__mro__):
+        if base.__name__ in ("GRPOTrainer", "RLOOTrainer"):
+            config_class = require(sys.modules[base.__module__], base.__name__.replace("Trainer", "Config"))
+            if is_from_trl(config_class.__post_init__):
+                config_class.__post_init__ = _recording_rollout_size(config_class.__post_init__)
+
+
+def given_rollout_size(args: Any) -> str | None:
+    """Returns the name of the size that counts in this config, or None if it was made before the recording began."""
+    return vars(args).get(_GIVEN_ROLLOUT_SIZE)
+
+
+def _recording_rollout_size(post_init: Callable[[Any], None]) -> Callable[[Any], None]:
+    def record_and_finish(args: Any) -> None:
+        given = "steps_per_generation" if args.generation_batch_size is None else "generation_batch_size"
+        vars(args)[_GIVEN_ROLLOUT_SIZE] = given
+        post_init(args)
+
+    return record_and_finish
+
+
 # Patches of one trainer instance
 
 
@@ -136,12 +167,6 @@ def wrap_gkd_generation(trainer: Any, wrapper: Callable[..., Any]) -> None:
 
 def reward_functions_replaced(trainer: Any, functions: Sequence[Any]) -> AbstractContextManager[None]:
     return patch_attribute(trainer, "reward_funcs", functions)
-
-
-def set_generation_batch_size(args: Any, completions: int) -> None:
-    """Overwrites the number of completions in a rollout, in a `GRPOConfig` or an `RLOOConfig`."""
-    require(args, "generation_batch_size")
-    args.generation_batch_size = completions
 
 
 def replace_distillation_loss(trainer: Any, loss: Callable[..., Any]) -> None:

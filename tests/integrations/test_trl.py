@@ -3,6 +3,7 @@
 import importlib
 import pkgutil
 import string
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -112,7 +113,7 @@ EXTENDED_CASES = [
     extended_case("DPO", 3, sync_ref_model=True, ref_model_sync_steps=1, section={**TILED, "ring_size": 2}),
     extended_case("KTO", 2, section=TILED),
     extended_case("KTO", 3, precompute_ref_log_probs=True, section=TILED),
-    extended_case("GRPO", 2, rollout_func=rollout, steps_per_generation=4, loss_type="grpo", section=TILED),
+    extended_case("GRPO", 2, rollout_func=rollout, generation_batch_size=16, loss_type="grpo", section=TILED),
     extended_case("GRPO", 3, rollout_func=rollout),
     extended_case("GRPO", 3, lora=True, num_iterations=2, top_entropy_quantile=0.73, section=TILED),
     extended_case("GRPO", 0, model="gpt2", scale_rewards="batch", loss_type="bnpo", log_completions=True),
@@ -217,15 +218,27 @@ def test_faults_in_a_rollout_reach_every_rank(ranks, models, tmp_path, name, sta
     fails_everywhere(ranks(4), message, fit, name, models, tmp_path, True, stage, eval_strategy="no", **options)
 
 
-def test_a_change_of_the_rollout_size_is_announced_once(tmp_path, monkeypatch, recwarn):
-    monkeypatch.setattr(trl.GRPOConfig, "world_size", 4)
-    config = trl.GRPOConfig(tmp_path, bf16=False, per_device_train_batch_size=2, generation_batch_size=32)
-    with pytest.warns(UserWarning, match="becomes 16.* If you asked for 32, set steps_per_generation=8"):
+@pytest.mark.parametrize("name", ["GRPO", "RLOO"])
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [({"generation_batch_size": 32}, (32, 8)), ({"steps_per_generation": 4}, (16, 4)), ({}, (8, 2))],
+)
+def test_the_given_size_of_a_rollout_is_kept(tmp_path, monkeypatch, name, given, expected):
+    trainer_class, config_class = classes_of(name)
+    type("Long", (SequenceParallelMixin, trainer_class), {})
+    monkeypatch.setattr(config_class, "world_size", 4)
+    config = config_class(tmp_path, bf16=False, per_device_train_batch_size=2, gradient_accumulation_steps=2, **given)
+    for _ in range(2):  # A second trainer may get the same config.
         size_rollouts_by_replicas(config, replicas=2)
-    recwarn.clear()
-    size_rollouts_by_replicas(config, replicas=2)
-    assert (config.generation_batch_size, config.steps_per_generation) == (16, 4)
-    assert not recwarn
+        assert (config.generation_batch_size, config.steps_per_generation) == expected
+
+
+def test_a_size_of_unknown_origin_is_refused():
+    config = SimpleNamespace(
+        per_device_train_batch_size=2, gradient_accumulation_steps=2, generation_batch_size=32, steps_per_generation=4
+    )
+    with pytest.raises(ValueError, match="Define the trainer's class before"):
+        size_rollouts_by_replicas(config, replicas=2)
 
 
 def _all_trainers():

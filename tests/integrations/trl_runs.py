@@ -18,7 +18,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from deepspeed_alst import SequenceParallelMixin
 from deepspeed_alst.verifier.shrink import VOCABULARY
 from tests.harness import Shapes, build, tiny, watch_logits, weights
-from tests.integrations.test_trainer import Run, auto_config, on_cpu_ranks, update_since
+from tests.integrations.test_trainer import Run, auto_config, update_since
+from tests.launching import on_cpu_ranks
 from tests.vision import letter_tokenizer
 
 LOSS_TILE = 5
@@ -57,6 +58,7 @@ def classes_of(name):
 
 def trl_code():
     """Returns the functions and classes of each of TRL's loaded modules, and the members of each of its classes."""
+    configs_that_record = trl.GRPOConfig, trl.RLOOConfig
     code = {}
     for name, module in list(sys.modules.items()):
         # TRL's lazy packages are left out, because they gain names as those are used.
@@ -65,6 +67,8 @@ def trl_code():
             for owner in (module, *classes):
                 members = vars(owner).items()
                 code[owner] = {key: value for key, value in members if callable(value) or hasattr(value, "__get__")}
+    for config_class in configs_that_record:  # A contract test shows that the recording changes no config.
+        del code[config_class]["__post_init__"]
     return code
 
 

@@ -4,6 +4,7 @@ import inspect
 import re
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import trl
@@ -88,6 +89,17 @@ def test_a_trainer_gathers_over_all_ranks_only_inside_a_rollout(trainer_class):
 def test_a_trainer_has_the_attributes_that_we_set(trainer_class, names):
     source = inspect.getsource(sys.modules[trainer_class.__module__])
     assert [name for name in names if not re.search(rf"self\.{name}(: .*)? = ", source)] == []
+
+
+@pytest.mark.parametrize("name", ["generation_batch_size", "steps_per_generation"])
+def test_recording_the_size_of_a_rollout_changes_no_config(tmp_path, name):
+    upstream.record_rollout_sizes(trl.GRPOTrainer)
+    (plain_post_init,) = inspect.getclosurevars(trl.GRPOConfig.__post_init__).nonlocals.values()
+    config = trl.GRPOConfig(tmp_path, bf16=False, **{name: 16})
+    with mock.patch.object(trl.GRPOConfig, "__post_init__", plain_post_init):
+        plain = trl.GRPOConfig(tmp_path, bf16=False, **{name: 16})
+    assert (upstream.given_rollout_size(config), upstream.given_rollout_size(plain)) == (name, None)
+    assert config.to_dict() == plain.to_dict()
 
 
 def test_a_changed_distillation_loss_is_refused():

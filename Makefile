@@ -4,6 +4,7 @@ INSTALLED := $(VENV)/.installed
 CUDA_VENV ?= .venv-cuda
 CUDA_PIP := $(CUDA_VENV)/bin/pip install -q -c $(CUDA_VENV)/constraints.txt
 MOCK := $(CUDA_VENV)/bin/python -m mock_h100
+IN_PARALLEL := -q -n 2 --dist worksteal
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
 .PHONY: install lint test test-quick test-all test-cuda demo bench bench-mock model sweep gpu-check
@@ -35,16 +36,16 @@ lint: $(INSTALLED)
 	$(VENV)/bin/mypy
 
 test: $(INSTALLED)
-	$(VENV)/bin/pytest -q -m "not extended and not sweep"
+	$(VENV)/bin/pytest $(IN_PARALLEL) -m "not extended and not sweep"
 
 test-quick: $(INSTALLED)
 	$(VENV)/bin/pytest -q -m "not slow and not extended and not sweep"
 
 test-all: $(INSTALLED)
-	$(VENV)/bin/pytest -q
+	$(VENV)/bin/pytest $(IN_PARALLEL)
 
 test-cuda: $(CUDA_VENV)/.installed
-	$(MOCK) -m pytest -q -n 2 --dist worksteal tests/cuda tests/test_gpu.py
+	$(MOCK) -m pytest $(IN_PARALLEL) tests/cuda tests/test_gpu.py
 	$(CUDA_VENV)/bin/pytest -q tests/upstream tests/train/test_vision.py tests/train/test_video.py
 
 demo: $(INSTALLED)
@@ -61,7 +62,7 @@ model: $(CUDA_VENV)/.installed
 
 sweep: $(INSTALLED)
 	$(VENV)/bin/python tools/sweep.py
-	$(VENV)/bin/pytest -q -m sweep
+	$(VENV)/bin/pytest $(IN_PARALLEL) -m sweep
 
 gpu-check: $(INSTALLED)
 	$(VENV)/bin/pytest -q tests/test_gpu.py

@@ -30,12 +30,6 @@ def tiny(family="llama", layers=2, **overrides):
     return AutoConfig.for_model(family, **{**values, **overrides})
 
 
-def cases(usual, among):
-    """Returns test parameters for all cases `among`, of which only the `usual` ones run in `make test`."""
-    assert all(case in among for case in usual)
-    return [pytest.param(*case, marks=[] if case in usual else pytest.mark.extended) for case in among]
-
-
 def hybrid():
     """One layer of each kind: in deeper hybrids, fp32 rounding alone can move a two-step update past the tolerance."""
     return tiny("qwen3_next", layer_types=["linear_attention", "full_attention"])
@@ -195,8 +189,9 @@ def gradients(model, loss, summed=False):
     model.zero_grad()
     loss.backward()
     grads = {name: param.grad for name, param in model.named_parameters()}
-    for grad in grads.values() if summed else ():
-        torch.distributed.all_reduce(grad)
+    if summed:
+        for grad in grads.values():
+            torch.distributed.all_reduce(grad)
     return grads
 
 

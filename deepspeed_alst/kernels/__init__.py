@@ -1,3 +1,1 @@
-"""Holds the back ends that compute attention on one block of queries and keys, and the table that picks among them.
-
-This package knows tensors only."""
+"""Holds the back ends that compute attention on one block of queries and keys, and the table that picks among them."""

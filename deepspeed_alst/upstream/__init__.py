@@ -1,5 +1,6 @@
-"""This package holds every private name of a library that we rely on, and every patch that we apply to a library.
+"""This package holds every private name of a library that we rely on, and every patch of a library's code.
 
-Each library has one file here, and contract tests in `tests/upstream` that fail by name when the library changes.
-These files import nothing from the rest of `deepspeed_alst`.
+A file is named after its library, or after the part of the library that it concerns. Code elsewhere only uses public
+interfaces, and replaces attributes of the user's own model or trainer. `tests/upstream` has contract tests that fail
+by name when a library changes.
 """

@@ -13,7 +13,8 @@ from deepspeed_alst.attention.heads import HeadSplit
 from deepspeed_alst.batch.segments import Segment, Segments
 from deepspeed_alst.parallel.indices import binary_pieces, pieces, span_indices, zigzag_spans
 from tests.batch.test_segments import forests, paths
-from tests.harness import batch, cases, ds_config, matches_oracle, tiny
+from tests.cases import cases
+from tests.harness import batch, ds_config, matches_oracle, tiny
 from tests.kernel_stand_ins import band
 
 

@@ -6,7 +6,8 @@ from accelerate import Accelerator, DeepSpeedPlugin
 
 import deepspeed_alst
 from tests.harness import LR, build, ds_config, fails_everywhere, tiny, weights
-from tests.integrations.test_trainer import ROWS, Run, assert_same_update, collate, on_cpu_ranks, update_since
+from tests.integrations.test_trainer import ROWS, Run, assert_same_update, collate, update_since
+from tests.launching import on_cpu_ranks
 
 
 @on_cpu_ranks

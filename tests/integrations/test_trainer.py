@@ -1,22 +1,17 @@
 """Compares our Trainer, with two ranks in each replica, to the plain Trainer with one rank for each replica."""
 
-import functools
-import os
 from typing import NamedTuple
-from unittest import mock
 
 import datasets
-import deepspeed
 import pytest
 import torch
 import transformers
 import trl
-from accelerate import DistributedType, PartialState
-from accelerate.state import AcceleratorState
 
 import deepspeed_alst
 from tests.commands import DOCUMENTS
 from tests.harness import assert_close, build, fails_everywhere, since, tiny, watch_logits, weights
+from tests.launching import on_cpu_ranks
 from tests.vision import letter_tokenizer
 
 ROWS = [{"input_ids": ids[:24], "labels": ids[:24]} for ids in DOCUMENTS[:14]]
@@ -28,26 +23,6 @@ COMPARED = (*TRAINER_METRICS, *SFT_METRICS, "eval_rows", "eval_mean_logit")
 
 class SFTTrainer(deepspeed_alst.SequenceParallelMixin, trl.SFTTrainer):
     pass
-
-
-def on_cpu_ranks(function):
-    """Runs `function` on a rank with accelerate set up for gloo. Without a GPU, it would count only one process."""
-
-    @functools.wraps(function)
-    def wrapped(*args, **kwargs):
-        # Earlier tests have used this process, so the libraries' global state is reset.
-        deepspeed.utils.groups.mpu = None
-        AcceleratorState._reset_state(reset_partial_state=True)
-        backend = mock.patch.object(
-            PartialState, "_prepare_backend", lambda *_, **__: ("gloo", DistributedType.MULTI_CPU)
-        )
-        with backend, mock.patch.dict(os.environ, ACCELERATE_USE_DEEPSPEED="true"):
-            try:
-                return function(*args, **kwargs)
-            finally:
-                transformers.integrations.deepspeed.unset_hf_deepspeed_config()
-
-    return wrapped
 
 
 class Run(NamedTuple):

@@ -13,11 +13,11 @@ import deepspeed_alst
 from deepspeed_alst.activations.plan import NOT_STORED, LayerPlan, Plan, Tiling
 from deepspeed_alst.planner.job import budget
 from deepspeed_alst.planner.measuring.ledger import Ledger
+from tests.cases import cases
 from tests.harness import (
     assert_close,
     batch,
     build,
-    cases,
     ds_config,
     gradients,
     hybrid,
@@ -215,8 +215,9 @@ def test_hidden_states_that_are_recorded_inside_a_layer(ranks, section):
 
 def _says_so_once(config, hooked):
     plain, model = pair(model=config)
-    for each in (plain, model) if hooked else ():
-        each.backbone.layers[0].mixer.in_proj.register_forward_hook(lambda _, args, out: out + out.cumsum(1) / 9)
+    if hooked:
+        for each in (plain, model):
+            each.backbone.layers[0].mixer.in_proj.register_forward_hook(lambda _, args, out: out + out.cumsum(1) / 9)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):

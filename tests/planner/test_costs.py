@@ -43,6 +43,8 @@ KEEPS = {
 def model_of(name):
     if name == "mamba2":  # with chunks as long as a published model's, as the reference scan is quadratic in them
         return build(tiny("mamba2", n_groups=2, chunk_size=64))
+    if name == "zamba2":
+        return build(tiny("zamba2", None, chunk_size=64))
     if name in MODELS:
         return build(MODELS[name]())
     if name == "lora":
@@ -112,6 +114,14 @@ def test_formulas_match_a_real_pass(ranks, name, keeps, tile, section, work):
     assert SIZE_SHARE <= peak <= 1.15
     if section.get("activation_checkpointing", True):
         assert flops == pytest.approx(1, abs=0.15 if name in MODELS else 0.03)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", ["diffllama", "longcat_flash", "zamba2"])
+@pytest.mark.parametrize(("keeps", "tile"), [("graphs", 512), ("checkpoints", 64), ("no attention", 4096)])
+def test_formulas_bound_a_layer_with_several_exchange_points(ranks, name, keeps, tile):
+    ratios = ranks(2).run(_predicted_over_real, name, keeps, tile, {}, HeadWork.LOSS)
+    assert SIZE_SHARE <= min(peak for peak, _ in ratios) <= 1.5
 
 
 @pytest.mark.parametrize("tile", [64, TOKENS])

@@ -95,7 +95,7 @@ def _measured_under_zero_3():
     engine = start_engine(adapted, ds_config(stage=3))
     for module in model.modules():  # As in a pass, ZeRO-3 then gathers a weight that is looked up by name.
         module._parameters._in_forward = True
-    profile = measured_without_a_touch(model, prepared_of(model)._forward)
+    profile = measured_without_a_touch(model, prepared_of(model)._own_forward)
     assert not any(weight.numel() for weight in model.parameters())
     engine.destroy()
     assert profile.bytes_per_token() == expected.bytes_per_token()

@@ -6,6 +6,7 @@ import torch
 
 import deepspeed_alst
 from deepspeed_alst.runtime.guard import MOST_SKIPS_IN_A_ROW
+from tests.cases import extended, matrix
 from tests.harness import (
     assert_close,
     batch,
@@ -18,7 +19,6 @@ from tests.harness import (
     train,
     weights,
 )
-from tests.runtime.cases import extended, matrix
 
 BF16 = {"bf16": {"enabled": True}}
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import deepspeed_alst
 from deepspeed_alst import token_logprobs, zigzag
+from tests.cases import extended
 from tests.harness import assert_close, batch, build, ds_config, oracle, pair, since, start_engine, tiny, weights
-from tests.runtime.cases import extended
 
 
 def plain_logprobs(model, input_ids, labels, temperature=1.0, return_entropy=False):

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from deepspeed_alst.parallel import collectives
+from tests.cases import extended
 from tests.harness import batch, build, ds_config, fails_everywhere, start_engine, tiny, train
-from tests.runtime.cases import extended
 
 MICRO_BATCHES = 3
 

@@ -12,6 +12,7 @@ import deepspeed_alst
 from deepspeed_alst import token_losses
 from deepspeed_alst.loss.divergence import Divergence
 from deepspeed_alst.loss.logprobs import STATISTICS, Logprobs
+from tests.cases import extended
 from tests.harness import (
     assert_close,
     batch,
@@ -27,7 +28,6 @@ from tests.harness import (
     tiny,
     weights,
 )
-from tests.runtime.cases import extended
 
 
 def z_loss(logits, labels):

@@ -103,7 +103,8 @@ def test_a_checkpoint_is_exported_as_the_run_would_save_it(ranks, tmp_path, stag
     ranks(2).run(run, flags(tmp_path, "run", *extra_flags, stage=stage, steps=2, top=top))
     final, exported, checkpoint = tmp_path / "run/final", tmp_path / "exported", tmp_path / "run/checkpoints/step-2"
     assert main(["export", str(checkpoint if lora else tmp_path / "run"), str(exported)]) == 0
-    for folder in (".", "adapter") if lora else (".",):
+    folders = [".", "adapter"] if lora else ["."]
+    for folder in folders:
         torch.testing.assert_close(
             tensors_in_files(exported / folder), tensors_in_files(final / folder), rtol=0, atol=0
         )

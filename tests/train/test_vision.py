@@ -16,7 +16,8 @@ from deepspeed_alst.train.model import set_up_tower
 from deepspeed_alst.verifier.samples import Samples, collate_padded
 from tests.commands import ONE_ROW_A_STEP, flags, metrics, run
 from tests.harness import assert_close, ds_config, same_gradients, since, weights
-from tests.integrations.test_trainer import SFTTrainer, on_cpu_ranks
+from tests.integrations.test_trainer import SFTTrainer
+from tests.launching import on_cpu_ranks
 from tests.vision import chat, picture, save_vlm, vlm
 
 QWENS = ["qwen2_5_vl", "qwen3_vl", "qwen3_5"]

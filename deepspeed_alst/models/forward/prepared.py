@@ -13,9 +13,9 @@ from transformers import PreTrainedModel
 
 from deepspeed_alst.activations.plan import Plan
 from deepspeed_alst.kernels.table import KernelChoice
-from deepspeed_alst.models.checks.model_checks import ModelChecks
 from deepspeed_alst.models.checks.tokenwise import CheckResult
 from deepspeed_alst.models.forward.interfaces import PassGuard, Planner
+from deepspeed_alst.models.forward.model_checks import ModelChecks
 from deepspeed_alst.models.forward.model_patch import attach_patch, patch_of, replace_methods
 from deepspeed_alst.models.forward.peers import Peers, RankReport
 from deepspeed_alst.models.forward.sharded_pass import ShardedPass

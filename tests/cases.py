@@ -9,8 +9,12 @@ def extended(*values):
     return pytest.param(*values, marks=pytest.mark.extended)
 
 
+def cases(usual, among):
+    """Returns test parameters for all cases `among`, of which only the `usual` ones run in `make test`."""
+    assert all(case in among for case in usual)
+    return [pytest.param(*case) if case in usual else extended(*case) for case in among]
+
+
 def matrix(*axes, always):
     """Returns every combination of the axes' values. Those that are not listed in `always` are marked `extended`."""
-    combinations = list(itertools.product(*axes))
-    assert all(combination in combinations for combination in always)
-    return [combination if combination in always else extended(*combination) for combination in combinations]
+    return cases(always, list(itertools.product(*axes)))

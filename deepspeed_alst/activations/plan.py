@@ -28,9 +28,10 @@ class LayerPlan:
     With `everything`, the layer keeps its autograd graph and backward recomputes nothing. Otherwise it is checkpointed.
 
     An input that is not stored is rebuilt by rerunning the layers before it. `input_from` says when the input is
-    stored: `IN_FORWARD`, or by the first rerun that serves the backward of the layer with that index or of an earlier
-    one. `attention_from` says the same of attention's output, without which a rerun must attend again. Only a tensor
-    that the forward pass stores can leave the device.
+    stored. `IN_FORWARD` means in the forward pass. A value of 7 means that reruns pass over it until backward has come
+    down to layer 7, and the next rerun then stores it. `attention_from` says the same of the outputs of attention and
+    of any other exchange point, without which a rerun must compute them again. Only a tensor that the forward pass
+    stores can leave the device.
     """
 
     everything: bool = False

@@ -34,7 +34,7 @@ class Layout:
         self.real = documents.real
         self.count = int(self.real.sum())
         multiple = topology.sequence.size
-        if topology.ring.size > 1:  # Each place in the ring holds two chunks.
+        if topology.ring.size > 1:  # Each rank of the ring holds two chunks.
             multiple *= 2
         self.length = max(math.ceil(self.count / multiple), 1) * multiple
         self.shard_length = self.length // topology.sequence.size

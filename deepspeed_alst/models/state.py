@@ -88,7 +88,7 @@ class ModelState:
     findings: FindingsCache = field(default_factory=FindingsCache)
     # Mixers run on the gathered sequence, as the token-wise check found code in one of them that mixes tokens.
     gathers_mixers: bool = False
-    # Dropout masks depend on the plan. A run that resumes from a checkpoint of a version that drew them so sets this.
+    # This is true in a run that began before checkpoint version 4, whose dropout masks depend on the plan.
     masks_follow_plan: bool = False
     # The forms of scan for which Triton's autotuners have run.
     tuned_scans: set[Hashable] = field(default_factory=set)

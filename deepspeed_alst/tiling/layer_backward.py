@@ -116,7 +116,7 @@ class LayerBackward:
 
     def _backward_of_point(self, number: int, calls: Iterator[tuple[slice, Any]]) -> None:
         self._input_grads = iter(())  # This frees the buffers of the point after this one.
-        # The point's work hides the copy of the next layer's input. All its checkpoints would add to the point's peak.
+        # Only the next layer's input is prefetched behind the point's work, which keeps the peak low.
         self._prefetch(False)
         self._input_grads = self._points[number].backward(self._tiles, calls, self._sums)
         self._prefetch(True)

@@ -232,3 +232,20 @@ def _with_a_new_kind():
 
 def test_a_new_kind_of_point_needs_only_its_own_file(ranks):
     assert ranks(2).run(_with_a_new_kind)[0] == (4, 2)
+
+
+def _with_a_mean_inside_each_mlp(model):
+    for layer in model.model.layers:
+        layer.mlp.act_fn = running_mean.RunningMean()
+    return model
+
+
+def _with_a_site_inside_the_mlp(checkpointing):
+    config = ds_config(activation_checkpointing=checkpointing)
+    with mock.patch.object(points, "_KINDS", [*points._KINDS, running_mean]):
+        matches_oracle([DOCUMENTS], config, tiny(layers=1), _with_a_mean_inside_each_mlp)
+
+
+@pytest.mark.parametrize("checkpointing", [True, False])
+def test_a_site_may_lie_inside_the_mlp(ranks, checkpointing):
+    ranks(2).run(_with_a_site_inside_the_mlp, checkpointing)

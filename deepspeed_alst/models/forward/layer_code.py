@@ -17,7 +17,7 @@ from deepspeed_alst.models.points import find_sites
 from deepspeed_alst.models.points.attention import AttentionSite
 from deepspeed_alst.models.points.base import Example, PassContext, PointOptions, Site
 from deepspeed_alst.models.points.mixer import MixerSite
-from deepspeed_alst.models.structure.parts import mlps_of
+from deepspeed_alst.models.structure.parts import contains, mlps_of
 from deepspeed_alst.tiling.layer_forward import LayerProgram
 from deepspeed_alst.tiling.points import Exchange
 from deepspeed_alst.tiling.rerun import RngState
@@ -127,7 +127,9 @@ class LayerCode:
         with ExitStack() as stack:
             if tiles_mlp:
                 for mlp in mlps_of(self.layer):
-                    stack.enter_context(patch_forward(mlp, self._tiler.tiled_forward(mlp, sized_like=mlp)))
+                    # A site must get the whole shard.
+                    if not any(contains(mlp, site.module) for site in self._sites):
+                        stack.enter_context(patch_forward(mlp, self._tiler.tiled_forward(mlp, sized_like=mlp)))
             return function(exchange, *inputs)
 
     def _new_trace(self, inputs: Any) -> TracedLayer | None:

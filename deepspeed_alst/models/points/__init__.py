@@ -1,7 +1,7 @@
 """Holds the kinds of exchange point, which are the calls in a decoder layer that need other tokens.
 
 Every module here but `base` is one kind. It has a function `sites_in(layer, parts)`, which returns a `Site` for each
-place in the layer that makes such calls. Nothing else names the kinds, so a new kind is one new file.
+module of the layer that makes such calls. A new kind need not be named anywhere else, so it is one new file.
 """
 
 import importlib

@@ -29,19 +29,19 @@ class AttentionSite(Site):
     """Stands for all of a layer's calls of transformers' attention interface. A call is an `AttentionCall`."""
 
     def __init__(self, layer: nn.Module, parts: Parts) -> None:
+        super().__init__(layer)
         self._configs = parts.configs
         self._is_last_layer = layer is parts.layers[-1]
-        self._layer = layer
 
     @property
     def needs_token_indices(self) -> bool:
-        return bool(indexes_tokens(self._layer))
+        return bool(indexes_tokens(self.module))
 
     @contextmanager
     def intercept(
         self, handle: Callable[[Any], Any], context: PassContext, token_indices: Tensor | None
     ) -> Iterator[None]:
-        temperature_tuned = [] if token_indices is None else indexes_tokens(self._layer)
+        temperature_tuned = [] if token_indices is None else indexes_tokens(self.module)
 
         def attend(call: AttentionCall) -> Tensor:
             for module in temperature_tuned:
@@ -58,7 +58,7 @@ class AttentionSite(Site):
 
     def made_token_wise(self, looks_inside: bool) -> AbstractContextManager[Any]:
         # The check replaces attention itself for the whole model, since it also compares a user's own function.
-        return without_temperature_tuning(indexes_tokens(self._layer))
+        return without_temperature_tuning(indexes_tokens(self.module))
 
     def on_few_tokens(self, call: AttentionCall, context: PassContext) -> Tensor:
         return call.ones_like_output()

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from deepspeed_alst.activations.plan import Plan
 from deepspeed_alst.attention.sequence import ShardedSequence
@@ -66,13 +66,16 @@ class Example(NamedTuple):
 
 
 class Site(ABC):
-    """A `Site` is a place in a decoder layer whose calls need other tokens.
+    """A `Site` is a `module` in a decoder layer whose calls need other tokens.
 
-    It lasts as long as the model does not change.
+    A site lasts as long as the model does not change.
 
     A `call` is whatever the site makes of the model's arguments: any nesting of tensors, in which a tile has its own
     tokens. A `result` is what the model's code gets back, and holds one tensor.
     """
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
 
     @property
     def needs_token_indices(self) -> bool:
@@ -89,7 +92,7 @@ class Site(ABC):
     def made_token_wise(self, looks_inside: bool) -> AbstractContextManager[Any]:
         """Inside the block, the site mixes no tokens, so that the rest of the model can be checked for doing so.
 
-        With `looks_inside`, as much of the site's own code as runs in tiles stays in place, to be checked too.
+        With `looks_inside`, only the operation that mixes tokens is replaced, and the code around it is checked too.
         """
 
     def runs_in_tiles(self, context: PassContext) -> bool:

@@ -46,7 +46,7 @@ class MixerSite(Site):
     """A `MixerSite` is one mixer of a layer. A call is the pair of its forward's arguments and keyword arguments."""
 
     def __init__(self, mixer: nn.Module, parts: Parts) -> None:
-        self._mixer = mixer
+        super().__init__(mixer)
         self._forward = mixer.forward
         self._configs = parts.configs
         self._has_known_kernels = has_known_kernels(mixer)
@@ -55,15 +55,15 @@ class MixerSite(Site):
     def intercept(
         self, handle: Callable[[Any], Any], context: PassContext, token_indices: Tensor | None
     ) -> Iterator[None]:
-        with Calls(f"The forward of {type(self._mixer).__name__}") as calls:
+        with Calls(f"The forward of {type(self.module).__name__}") as calls:
             forward = calls.counted(lambda *args, **kwargs: handle((args, kwargs)))
-            with patch_forward(self._mixer, forward):
+            with patch_forward(self.module, forward):
                 yield
 
     def made_token_wise(self, looks_inside: bool) -> AbstractContextManager[Any]:
         if looks_inside and self._has_known_kernels:
-            return patch_attribute(self._mixer, "forward", self._with_token_wise_recurrences)
-        return patch_attribute(self._mixer, "forward", _PassThrough(self._forward))
+            return patch_attribute(self.module, "forward", self._with_token_wise_recurrences)
+        return patch_attribute(self.module, "forward", _PassThrough(self._forward))
 
     def runs_in_tiles(self, context: PassContext) -> bool:
         return self._has_known_kernels and not context.state.gathers_mixers
@@ -90,7 +90,7 @@ class MixerSite(Site):
             document = Segments.of_documents([0, attention_call.q.shape[1]])
             return attend_shard(ShardedSequence(Topology(), document, context.state.kernels), attention_call)
 
-        with without_zero_hooks([self._mixer]), intercept_attention(self._configs, AttentionRoute(attend)):
+        with without_zero_hooks([self.module]), intercept_attention(self._configs, AttentionRoute(attend)):
             return run_gathered(self._forward, context.layout, *call)
 
     def _tiled(
@@ -104,7 +104,7 @@ class MixerSite(Site):
         spans = context.shared(Spans, lambda: Spans(context.layout.topology, context.layout.segments))
         return TiledMixer(
             self._on_tile,
-            self._mixer,
+            self.module,
             trace,
             spans,
             tile_size=tile_size,
@@ -114,7 +114,7 @@ class MixerSite(Site):
         )
 
     def _on_tile(self, advance: Advance, args: Any, kwargs: Any) -> Any:
-        with intercept_recurrences(self._mixer, advance), unrecorded():
+        with intercept_recurrences(self.module, advance), unrecorded():
             return self._forward(*args, **kwargs)
 
     def _trace(self, call: Any, length: int, context: PassContext) -> MixerTrace:
@@ -126,15 +126,15 @@ class MixerSite(Site):
             return self._on_tile(_tuned_first(advance, context), *few_tokens(call, length))
 
         def trace() -> MixerTrace:
-            with without_zero_hooks([self._mixer]):
-                return trace_mixer(self._mixer, run, device)
+            with without_zero_hooks([self.module]):
+                return trace_mixer(self.module, run, device)
 
         forms = [(tensor.requires_grad, tensor.dtype) for tensor in tensors]
-        return context.findings.get((self._mixer, autocast_dtype(device), *forms), trace)
+        return context.findings.get((self.module, autocast_dtype(device), *forms), trace)
 
     def _with_token_wise_recurrences(self, *args: Any, **kwargs: Any) -> Any:
         """Runs the mixer's own code, with a token-wise function in place of each convolution and scan."""
-        name = type(self._mixer).__name__
+        name = type(self.module).__name__
         has_recurrence = False
 
         def advance(recurrence: Recurrence) -> Tensor:
@@ -150,7 +150,7 @@ class MixerSite(Site):
             raise ValueError(f"{name} calls attention too")
 
         with (
-            intercept_recurrences(self._mixer, advance),
+            intercept_recurrences(self.module, advance),
             intercept_attention(self._configs, AttentionRoute(refuse_attention)),
         ):
             result = self._forward(*args, **kwargs)

@@ -88,11 +88,15 @@ def _preview_data(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     require_flags(parser, args, "--model", "--data", "--max-length")
     settle_data_flags(parser, args)
 
+    from deepspeed_alst.config import Settings
+    from deepspeed_alst.corpus.bundles import will_share_prefixes
     from deepspeed_alst.corpus.encode import Encoder
     from deepspeed_alst.corpus.mixture import load_corpora
     from deepspeed_alst.corpus.preview import preview_all
+    from deepspeed_alst.models.loading.model import load_model_config
 
-    encoder = Encoder.from_flags(args)
+    model_config = load_model_config(args.model, args.trust_remote_code)
+    encoder = Encoder.from_flags(args, keeps_chats_together=will_share_prefixes(Settings(), model_config))
     with tempfile.TemporaryDirectory() as scratch:
         training, evaluation = load_corpora(args, encoder, Path(args.output_dir or scratch))
         print(preview_all(training, evaluation, encoder.tokenizer, args.max_length, args.rows, args.whole))

@@ -100,6 +100,7 @@ class Settings(_Section):
     activation_offload: OffloadSettings = Field(
         default=OffloadSettings(), description='an object such as {"device": "cpu"}'
     )
+    share_prefixes: Literal["auto", False] = Field(default="auto", description='"auto" or false')
     loss_reduction: Literal["token", "sample"] = Field(default="token", description='"token" or "sample"')
     on_nonfinite: Literal["raise", "skip", "ignore"] = Field(default="raise", description='"raise", "skip" or "ignore"')
     disable_in_eval: bool = Field(default=False, description=_BOOL)

@@ -129,7 +129,7 @@ def start_engine(model, config, optimizer=None):
 
 
 def train(engine, batches):
-    """Runs the loop of docs/guides/own_loop.md. Replicas take `batches` in turn. Returns each step's loss and gradient norm."""
+    """Runs a user's loop, in which replicas take `batches` in turn. Returns each step's loss and gradient norm."""
     mpu, losses, norms, parts = engine.mpu, [], [], []
     mine = batches[mpu.get_data_parallel_rank() :: mpu.replicas]
     for each in deepspeed_alst.wrap_loader(mine, mpu, per_rank=False):

@@ -15,7 +15,6 @@ from deepspeed_alst.parallel.indices import as_slice, overlap, with_origins
 
 _FEWEST_MASKED_ROWS = 256
 _MOST_MASKED_ROWS = 2048
-_MOST_DOCUMENTS = 65535  # FlashAttention gives each its own row of the launch grid, of which CUDA allows this many.
 
 # This cuts a run of tokens into pieces that a kernel can take.
 Cut = Callable[[range], list[range]]
@@ -74,22 +73,27 @@ class BlockPlanner:
             own_span_first = sorted(with_origins(key_spans), key=lambda pair: pair[0] != span)
             for index in self._segments.overlapping(span):
                 for queries in self._cut_queries(overlap(self._segments[index].tokens, span)):
+                    path = list(self._path_before(index, queries))
+                    runs = self._two_way_runs_in(queries)
+                    in_reach = range(path[-1][0].start, max([queries.stop, *(run.stop for run in runs)]))
                     blocks = [
                         self._block(rectangle, origin, key_origin)
                         for key_span, key_origin in own_span_first
-                        for rectangle in self._rectangles(index, queries, key_span)
+                        if overlap(key_span, in_reach)
+                        for rectangle in self._rectangles(queries, path, runs, key_span)
                         if rectangle.queries and rectangle.keys
                     ]
                     if blocks:
                         rows.append(Row(as_slice(queries, origin), blocks))
         return rows
 
-    def _rectangles(self, index: int, queries: range, key_span: range) -> Iterator[_Rectangle]:
-        """Yields what `queries`, which lie in the segment `index`, see of `key_span`. Some rectangles may be empty."""
-        runs = self._two_way_runs_in(queries)
+    def _rectangles(
+        self, queries: range, path: Sequence[tuple[range, int]], runs: Sequence[range], key_span: range
+    ) -> Iterator[_Rectangle]:
+        """Yields what `queries` see of `key_span`, given their earlier keys and two-way runs. Some may be empty."""
         if queries.start in key_span:
             yield from self._diagonal(queries, runs)
-        for earlier, skipped in self._path_before(index, queries):
+        for earlier, skipped in path:
             for keys in self._cut_keys(overlap(earlier, key_span)):
                 yield from self._against_earlier(queries, keys, skipped)
         if runs:
@@ -98,7 +102,7 @@ class BlockPlanner:
                 yield _Rectangle(overlap(queries, runs[-1]), keys)
 
     def _path_before(self, index: int, queries: range) -> Iterator[tuple[range, int]]:
-        """Yields the runs of earlier keys that the first query sees, each with its number of skipped tokens."""
+        """Yields the runs of earlier keys that the first query sees, latest first, with their skipped tokens."""
         segments = self._segments
         oldest_visible = queries.start - self._window + 1
         yield range(max(segments[index].start, oldest_visible), queries.start), 0
@@ -142,30 +146,3 @@ class BlockPlanner:
             # A kernel lines the last query up with the last key, so the distance between the two is taken off.
             left = self._window - 1 - (queries.stop - (keys.stop + skipped))
         return Block(as_slice(queries, query_origin), as_slice(keys, key_origin), causal, left)
-
-
-def merge_documents(rows: list[Row], limit: int, may_join: Callable[[Block], bool]) -> list[Row]:
-    """Joins neighbouring rows that see only themselves into blocks of up to `limit` tokens, for a varlen kernel."""
-
-    def is_joinable(row: Row) -> bool:
-        return len(row.blocks) == 1 and row.blocks[0].causal and may_join(row.blocks[0])
-
-    def has_room(group: list[Row], row: Row) -> bool:
-        return len(group) < _MOST_DOCUMENTS and row.queries.stop - group[0].queries.start <= limit
-
-    groups: list[list[Row]] = []
-    for row in rows:
-        if groups and is_joinable(row) and is_joinable(groups[-1][0]) and has_room(groups[-1], row):
-            groups[-1].append(row)
-        else:
-            groups.append([row])
-    return [_merged(group) for group in groups]
-
-
-def _merged(rows: list[Row]) -> Row:
-    if len(rows) == 1:
-        return rows[0]
-    span = slice(rows[0].queries.start, rows[-1].queries.stop)
-    left = next((row.blocks[0].left for row in rows if row.blocks[0].left is not None), None)
-    edges = (0, *(row.queries.stop - span.start for row in rows))
-    return Row(span, [Block(span, span, causal=True, left=left, edges=edges)])

@@ -7,20 +7,24 @@ from typing import Any
 
 import torch
 
-from deepspeed_alst.attention.blocks import BlockPlanner, Row, merge_documents, row_height
+from deepspeed_alst.attention.blocks import BlockPlanner, Row, row_height
 from deepspeed_alst.attention.call import MaskSpec, TwoWay
 from deepspeed_alst.attention.exchange import HeadShares
 from deepspeed_alst.attention.heads import HeadSplit
+from deepspeed_alst.attention.joining import join_rows
+from deepspeed_alst.batch.balance import RingSpans, zigzag
 from deepspeed_alst.batch.segments import Segments
+from deepspeed_alst.kernels.base import Block
 from deepspeed_alst.kernels.table import KernelChoice, Kernels
 from deepspeed_alst.parallel.groups import Topology
-from deepspeed_alst.parallel.indices import pieces, zigzag_spans
+from deepspeed_alst.parallel.indices import pieces
 
 
 class ShardedSequence:
     """Holds a batch's ranks and segments, and the block plans that are made from them once for all layers.
 
     `head_chunks` is the number of groups in which a rank attends its heads, or None to have it chosen.
+    `ring_spans` are those of the batch's layout, by default one zigzag.
     """
 
     def __init__(
@@ -30,6 +34,7 @@ class ShardedSequence:
         kernels: KernelChoice,
         head_chunks: int | None = None,
         two_way: TwoWay = TwoWay(),  # noqa: B008
+        ring_spans: RingSpans | None = None,
     ) -> None:
         self.topology = topology
         self.segments = segments
@@ -37,6 +42,7 @@ class ShardedSequence:
         self.head_chunks = head_chunks
         self.shard_length = segments.length // topology.sequence.size
         self._two_way = two_way
+        self._ring_spans = ring_spans or zigzag([0, segments.length], topology.ring.size)
         self._plans: dict[tuple[MaskSpec, Kernels], list[list[Row]]] = {}
         self._shares: dict[HeadSplit, tuple[HeadShares, HeadShares]] = {}
 
@@ -53,19 +59,6 @@ class ShardedSequence:
         return self._shares[split]
 
     def _new_plan(self, mask: MaskSpec, kernels: Kernels) -> list[list[Row]]:
-        ring, planner = self.topology.ring, self._planner(mask, kernels)
-        spans_by_step = [
-            zigzag_spans(self.segments.length, ring.size, (ring.rank - step) % ring.size) for step in range(ring.size)
-        ]
-        steps = [planner.rows(spans_by_step[0], key_spans) for key_spans in spans_by_step]
-        if kernels.general.varlen:
-            steps[0] = merge_documents(
-                steps[0], kernels.limit, lambda block: kernels.for_block(block) is kernels.general
-            )
-        _share_caches(steps)
-        return steps
-
-    def _planner(self, mask: MaskSpec, kernels: Kernels) -> BlockPlanner:
         segments = self.segments
         if mask.chunk:  # Chunked attention is full attention within documents that restart at each chunk.
             segments = segments.restarted_every(mask.chunk)
@@ -75,13 +68,27 @@ class ShardedSequence:
             cut = pieces
         height = row_height(kernels.limit, mask.window, kernels.general.varlen)
         has_window = mask.window is not None
-        return BlockPlanner(
+
+        def cut_queries(queries: range) -> list[range]:
+            return cut(queries, height)
+
+        def is_varlen(block: Block) -> bool:
+            return kernels.general.varlen and kernels.for_block(block) is kernels.general
+
+        planner = BlockPlanner(
             segments,
             mask.window,
-            cut_queries=lambda queries: cut(queries, height),
+            cut_queries=cut_queries,
             cut_keys=lambda keys: cut(keys, kernels.limit),
             two_way=self._two_way.runs if has_window in self._two_way.layers else (),
         )
+        ring = self.topology.ring
+        steps = []
+        for step in range(ring.size):
+            rows = planner.rows(self._ring_spans[ring.rank], self._ring_spans[ring.rank - step])
+            steps.append(join_rows(rows, height, cut_queries, is_varlen, segments.has_trees))
+        _share_caches(steps)
+        return steps
 
 
 def _share_caches(steps: list[list[Row]]) -> None:

@@ -28,6 +28,11 @@ class Documents:
     starts: Tensor
     positions: Tensor
 
+    def edges(self) -> list[int]:
+        """Returns where each document starts among the real tokens end to end, and then their number."""
+        starts = self.starts[self.real]
+        return [*starts.nonzero().flatten().tolist(), len(starts)]
+
     def targets(self, batch: Mapping[str, Any]) -> Tensor:
         """Returns what each position predicts, or `IGNORE`. No position predicts the start of a document."""
         ignore = ignored_label(batch)

@@ -92,14 +92,16 @@ class Segments(Sequence[Segment]):
             last_piece_of.append(len(pieces) - 1)
         return Segments(pieces)
 
-    def documents(self) -> list[range]:
-        """Returns each path as one run of tokens, for code that passes a state from one token to its neighbour."""
-        documents: list[range] = []
-        for index, segment in enumerate(self._segments):
-            if segment.parent is None:
-                documents.append(segment.tokens)
-            elif segment.parent == index - 1:
-                documents[-1] = range(documents[-1].start, segment.stop)
-            else:
-                raise ValueError("A recurrent state cannot be passed to a segment that is not next to its parent.")
-        return documents
+    @property
+    def has_trees(self) -> bool:
+        """Tells whether any segment has a parent."""
+        return any(self.depths)
+
+    def previous(self, place: int) -> int | None:
+        """Returns the place of the token before this one on its path, or None if a document starts here."""
+        segment = self._segments[bisect.bisect_right(self.starts, place) - 1]
+        if place > segment.start:
+            return place - 1
+        if segment.parent is None:
+            return None
+        return self._segments[segment.parent].stop - 1

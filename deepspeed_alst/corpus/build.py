@@ -88,6 +88,8 @@ class _JobEncoder(Dataset[TokenChunk]):
 
             lengths = [len(document) for document in encoded.documents]
             is_later_piece = isinstance(record.value, Text) and not record.value.is_first
+            if encoded.has_prompts and self._encoder.keeps_chats_together:
+                chunk.followers += range(len(chunk.lengths) + 1, len(chunk.lengths) + len(lengths))
             if not is_later_piece:
                 chunk.lengths += lengths
             elif chunk.lengths:

@@ -1,10 +1,13 @@
 """This module writes a tokenized corpus to disk, and packs its documents into rows.
 
-A document that is longer than a row is split into *pieces*. Any other is one piece. The cache is a folder with:
+A document that is longer than a row is split into *pieces*. Any other is one piece. A *bundle* is a
+piece, or several of one chat that go into the same row. The cache is a folder with:
 
 - `tokens`: `[tokens, 2]` int32 ids and labels, of all documents end to end.
 - `lengths.npy`: the length of each document.
 - `pieces.npy`: `[pieces, 2]`, where each piece starts and stops in `tokens`, ordered by row.
+- `sharing.npy`: `[pieces, 2]`, how many of a piece's first tokens an earlier piece of its bundle has too, and 1 if
+  it is in the bundle of the piece before. A cache from before prefixes were shared lacks this file.
 - `rows.npy`: `[rows + 1]`, where each row starts and stops in `pieces.npy`.
 - `images`: the files of all images and videos, end to end.
 - `images.npy`: `[files, 5]`, with the columns that `MediaColumn` names.
@@ -25,11 +28,11 @@ import numpy as np
 
 from deepspeed_alst.atomic import publish
 from deepspeed_alst.batch.documents import IGNORE
+from deepspeed_alst.corpus.bundles import Bundle, TokenRange, bundled
 from deepspeed_alst.corpus.chunks import DataReport, TokenChunk
 from deepspeed_alst.corpus.images import MODALITIES
 
 _MOST_OPEN_ROWS = 4096
-_TokenRange = tuple[int, int]  # a start and a stop in `tokens`
 
 
 class MediaColumn(enum.IntEnum):
@@ -46,6 +49,7 @@ class _TokenStream(NamedTuple):
     """A `_TokenStream` describes the `tokens` and `images` that have been written."""
 
     lengths: np.ndarray
+    followers: set[int]
     media_index: np.ndarray
     checksum: str
     report: DataReport
@@ -81,6 +85,7 @@ def write_cache(chunks: Iterable[TokenChunk], max_length: int, folder: Path, fac
 def _write_tokens(chunks: Iterable[TokenChunk], folder: Path) -> _TokenStream:
     """Writes `tokens`, `images` and `images.npy`. A resumed run compares the checksum, so its order must not change."""
     lengths: list[int] = []
+    followers: set[int] = set()
     media_entries = []
     checksum = hashlib.sha256()
     report = DataReport()
@@ -93,6 +98,7 @@ def _write_tokens(chunks: Iterable[TokenChunk], folder: Path) -> _TokenStream:
             report.extend(chunk.report)
             if chunk.continued_length:
                 lengths[-1] += chunk.continued_length
+            followers.update(len(lengths) + index for index in chunk.followers)
             lengths += chunk.lengths
             for start, stop, file in chunk.media:
                 byte_start = media_file.tell()
@@ -106,45 +112,61 @@ def _write_tokens(chunks: Iterable[TokenChunk], folder: Path) -> _TokenStream:
     checksum.update(length_array.tobytes())
     media_index = np.array(media_entries, np.int64).reshape(-1, len(MediaColumn))
     np.save(folder / "images.npy", media_index)
-    return _TokenStream(length_array, media_index, checksum.hexdigest(), report)
+    return _TokenStream(length_array, followers, media_index, checksum.hexdigest(), report)
 
 
 def _write_rows(stream: _TokenStream, max_length: int, folder: Path) -> dict[str, int]:
-    """Writes `lengths.npy`, `pieces.npy` and `rows.npy`, and returns the counts for the summary."""
+    """Writes `lengths.npy`, `pieces.npy`, `sharing.npy` and `rows.npy`, and returns the counts for the summary."""
     edges = [0, *stream.lengths.cumsum().tolist()]
     token_count = edges[-1]
-    labels = np.empty(0, np.int32)
+    tokens = np.empty((0, 2), np.int32)
     if token_count:  # An empty file cannot be mapped.
-        labels = np.asarray(np.memmap(folder / "tokens", np.int32, "r"))[1::2]
+        tokens = np.asarray(np.memmap(folder / "tokens", np.int32, "r")).reshape(-1, 2)
+    ids, labels = tokens.T
     # These are contiguous, or each search in them would make a copy.
     media_starts = np.ascontiguousarray(stream.media_index[:, MediaColumn.TOKEN_START])
     media_stops = np.ascontiguousarray(stream.media_index[:, MediaColumn.TOKEN_STOP])
 
-    pieces: list[_TokenRange] = []
-    for start, stop in itertools.pairwise(edges):
-        pieces += _split_document(start, stop, max_length, media_starts, media_stops)
-    # Nothing predicts a piece's first token, so its label does not count.
-    label_counts = [int(np.count_nonzero(labels[start + 1 : stop] != IGNORE)) for start, stop in pieces]
-    labelled_pieces = [piece for piece, count in zip(pieces, label_counts, strict=True) if count]
-    rows = _pack(labelled_pieces, max_length)
+    records: list[list[TokenRange]] = []  # These are the pieces with labels, of each chat or other document.
+    label_count = unlabelled = 0
+    for document, (start, stop) in enumerate(itertools.pairwise(edges)):
+        if document not in stream.followers:
+            records.append([])
+        for piece_start, piece_stop in _split_document(start, stop, max_length, media_starts, media_stops):
+            # Nothing predicts a piece's first token, so its label does not count.
+            count = int(np.count_nonzero(labels[piece_start + 1 : piece_stop] != IGNORE))
+            label_count += count
+            if count:
+                records[-1].append((piece_start, piece_stop))
+            else:
+                unlabelled += 1
+        is_chat_of_several = document in stream.followers or document + 1 in stream.followers
+        if not is_chat_of_several:
+            records += [[piece] for piece in records.pop()]
+    bundles = [bundle for pieces in records for bundle in bundled(pieces, ids, max_length)]
+    rows = _pack(bundles, max_length)
 
-    np.save(folder / "pieces.npy", np.array([piece for row in rows for piece in row], np.int64))
-    np.save(folder / "rows.npy", np.cumsum([0, *map(len, rows)]))
+    in_order = [bundle for row in rows for bundle in row]
+    sharing = [(shared, index > 0) for bundle in in_order for index, shared in enumerate(bundle.shared)]
+    np.save(folder / "pieces.npy", np.array([piece for bundle in in_order for piece in bundle.pieces], np.int64))
+    np.save(folder / "sharing.npy", np.array(sharing, np.int64))
+    np.save(folder / "rows.npy", np.cumsum([0, *(sum(len(bundle.pieces) for bundle in row) for row in rows)]))
     np.save(folder / "lengths.npy", stream.lengths)
     return {
         "documents": len(stream.lengths),
         "tokens": token_count,
         "rows": len(rows),
-        "labels": sum(label_counts),
+        "labels": label_count,
         "split": int((stream.lengths > max_length).sum()),
-        "unlabelled": len(pieces) - len(labelled_pieces),
-        "packed_tokens": sum(stop - start for start, stop in labelled_pieces),
+        "unlabelled": unlabelled,
+        "packed_tokens": sum(sum(bundle.lengths) for bundle in bundles),
+        "distinct_tokens": sum(bundle.distinct for bundle in bundles),
     }
 
 
 def _split_document(
     start: int, stop: int, max_length: int, media_starts: np.ndarray, media_stops: np.ndarray
-) -> Iterator[_TokenRange]:
+) -> Iterator[TokenRange]:
     """Yields the pieces of a document, each of at most `max_length` tokens.
 
     A piece starts on the last token of the one before, so that every label is predicted once. That shared token is
@@ -168,19 +190,19 @@ def _last_text_token(position: int, media_starts: np.ndarray, media_stops: np.nd
         position = int(media_starts[latest_file]) - 1
 
 
-def _pack(pieces: list[_TokenRange], max_length: int) -> list[list[_TokenRange]]:
-    """Puts each piece into the fullest row that can hold it. Saved runs rely on this order, so it must not change."""
-    rows: list[list[_TokenRange]] = []
+def _pack(bundles: list[Bundle], max_length: int) -> list[list[Bundle]]:
+    """Puts each bundle into the fullest row that can hold it. Saved runs rely on this order, so it must not change."""
+    rows: list[list[Bundle]] = []
     open_rows: list[tuple[int, int]] = []  # the free tokens and the number of each row, sorted
-    for start, stop in pieces:
-        length = stop - start
+    for bundle in bundles:
+        length = bundle.distinct
         best_fit = bisect.bisect_left(open_rows, (length, 0))
         if best_fit < len(open_rows):
             free, row = open_rows.pop(best_fit)
         else:
             free, row = max_length, len(rows)
             rows.append([])
-        rows[row].append((start, stop))
+        rows[row].append(bundle)
         free -= length
         if free > 1:  # A piece with a label has at least two tokens.
             bisect.insort(open_rows, (free, row))

@@ -68,6 +68,7 @@ class TokenChunk:
     Attributes:
         tokens: `[tokens, 2]` ids and labels.
         lengths: The length of each document that starts in this chunk.
+        followers: The indices in `lengths` of the documents that should stay with the one before, as a chat's do.
         continued_length: How many of the first tokens still belong to the last document of the chunk before.
         media: The images and videos among the tokens.
         report: The warnings and bad rows of the chunk's records.
@@ -76,6 +77,7 @@ class TokenChunk:
 
     tokens: np.ndarray
     lengths: list[int] = field(default_factory=list)
+    followers: list[int] = field(default_factory=list)
     continued_length: int = 0
     media: list[PlacedMedia] = field(default_factory=list)
     report: DataReport = field(default_factory=DataReport)

@@ -65,6 +65,7 @@ class Encoder:
         processor_kwargs: Options for the processor of images and videos.
         before_format_5: Whether pictures, stray tags and the cache's key are treated as they were for runs that began
             before checkpoint format 5.
+        keeps_chats_together: Whether the documents of a chat go into one row, where a common beginning counts once.
     """
 
     def __init__(
@@ -77,11 +78,13 @@ class Encoder:
         placeholders: Mapping[str, int] | None = None,
         processor_kwargs: Mapping[str, Any] | None = None,
         before_format_5: bool = False,
+        keeps_chats_together: bool = False,
     ) -> None:
         self.model = model
         self.vocabulary = vocabulary
         self.options = options or DataOptions()
         self.today = today or date.today()
+        self.keeps_chats_together = keeps_chats_together
         self._before_format_5 = before_format_5
         self._files = ModelFiles(model)
         self.tokenizer, self._tokenizer_error = _load_tokenizer(model, trust_remote_code)
@@ -106,7 +109,11 @@ class Encoder:
 
     @classmethod
     def from_flags(
-        cls, args: argparse.Namespace, today: date | None = None, first_version: int | None = None
+        cls,
+        args: argparse.Namespace,
+        today: date | None = None,
+        first_version: int | None = None,
+        keeps_chats_together: bool = False,
     ) -> "Encoder":
         """Returns the encoder for a command's flags. `first_version` is the checkpoint format that a run began with."""
         options = DataOptions.from_flags(args)
@@ -121,6 +128,7 @@ class Encoder:
             placeholders=_placeholder_tokens(config, version),
             processor_kwargs=args.processor_kwargs,
             before_format_5=version < 5,
+            keeps_chats_together=keeps_chats_together,
         )
 
     def with_columns(self, columns: Mapping[str, str]) -> "Encoder":
@@ -140,7 +148,9 @@ class Encoder:
         tokenizer_key = None
         if tokenizer is not None:
             tokenizer_key = (len(tokenizer), tokenizer.chat_template, tokenizer.eos_token, self._files.stop_tokens)
-        key = (self.model, self.vocabulary, self.options, tokenizer_key)
+        key: tuple[Any, ...] = (self.model, self.vocabulary, self.options, tokenizer_key)
+        if self.keeps_chats_together:
+            key = (*key, "chats together")
         if self._before_format_5:
             return (*key, "with images") if self.media else key
         processor_options = self.media.options if self.media else None

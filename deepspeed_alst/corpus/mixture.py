@@ -11,7 +11,7 @@ import numpy as np
 
 from deepspeed_alst.corpus.encode import Encoder
 from deepspeed_alst.corpus.folders import is_hidden
-from deepspeed_alst.corpus.packing import Corpus, PackedRows, Rows
+from deepspeed_alst.corpus.packing import Corpus, PackedRows, Rows, StoredBundle
 from deepspeed_alst.corpus.sources import Selection, check_path
 from deepspeed_alst.flags import Source
 
@@ -64,9 +64,9 @@ class Mixture(Rows):
     def largest_media_inputs(self) -> dict[str, Any]:
         return max(self._corpora, key=lambda corpus: corpus.largest_image_tokens).largest_media_inputs()
 
-    def locate(self, row: int) -> tuple[PackedRows, np.ndarray]:
+    def bundles(self, row: int) -> list[StoredBundle]:
         part = int(np.searchsorted(self._row_offsets, row, "right")) - 1
-        return self._corpora[part].locate(row - self._row_offsets[part])
+        return self._corpora[part].bundles(row - self._row_offsets[part])
 
     def _weighted_order(self, seed: int) -> Iterator[int]:
         """Yields rows without end, each from the corpus that is furthest behind its share of the tokens.

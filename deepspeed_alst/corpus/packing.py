@@ -2,10 +2,11 @@
 
 import abc
 import hashlib
+import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from deepspeed_alst.atomic import writing
 from deepspeed_alst.corpus.build import encode_all
+from deepspeed_alst.corpus.bundles import Bundle, TokenRange
 from deepspeed_alst.corpus.cache import MediaColumn, write_cache
 from deepspeed_alst.corpus.chunks import TokenChunk
 from deepspeed_alst.corpus.encode import Encoder
@@ -30,13 +32,20 @@ _OPTIONAL_COUNTS = {
 }
 
 
+class StoredBundle(NamedTuple):
+    """A `StoredBundle` is a bundle, with the corpus that has its tokens."""
+
+    corpus: "PackedRows"
+    bundle: Bundle
+
+
 class Rows(abc.ABC):
     """`Rows` are numbered rows to train on. Each row is a few documents, or pieces of long ones.
 
     Attributes:
         media: The processor of the rows' images and videos, if the model takes any.
         summary: Counts, warnings and the data's `checksum`.
-        row_tokens: `[rows]`, the number of tokens in each row.
+        row_tokens: `[rows]`, the number of tokens in each row, with every copy of a shared prefix.
         longest: The number of tokens in the longest document or piece.
     """
 
@@ -49,8 +58,8 @@ class Rows(abc.ABC):
         return len(self.row_tokens)
 
     @abc.abstractmethod
-    def locate(self, row: int) -> tuple["PackedRows", np.ndarray]:
-        """Returns the corpus that stores the row, and `[pieces, 2]`: where each piece starts and stops there."""
+    def bundles(self, row: int) -> list[StoredBundle]:
+        """Returns the bundles of a row."""
 
     @abc.abstractmethod
     def describe(self) -> str:
@@ -62,25 +71,21 @@ class Rows(abc.ABC):
 
     def batch(self, rows: Sequence[int]) -> dict[str, Tensor]:
         """Returns the rows end to end as one `[1, tokens]` batch, with positions that restart at each document."""
+        return self.batch_of([stored for row in rows for stored in self.bundles(row)])
+
+    def batch_of(self, bundles: Sequence[StoredBundle]) -> dict[str, Tensor]:
+        """Returns these bundles as one batch, as `batch` does for rows."""
         documents = []
         files = []
-        for row in rows:
-            corpus, pieces = self.locate(row)
-            documents += [corpus.tokens[start:stop] for start, stop in pieces]
-            files += corpus.files_in(pieces)
+        for corpus, bundle in bundles:
+            documents += [corpus.tokens[start:stop] for start, stop in bundle.pieces]
+            files += corpus.files_in(bundle.pieces)
         ids, labels = torch.from_numpy(np.concatenate(documents)).long().T
         positions = torch.cat([torch.arange(len(document)) for document in documents])
         batch = {"input_ids": ids[None], "labels": labels[None], "position_ids": positions[None]}
         if self.media and files:
             batch |= self.media.model_inputs(files, batch["input_ids"])
         return batch
-
-    def document_lengths(self, rows: Sequence[int]) -> list[int]:
-        lengths = []
-        for row in rows:
-            _, pieces = self.locate(row)
-            lengths += [int(stop - start) for start, stop in pieces]
-        return lengths
 
     def order(self, seed: int, start: int) -> Iterator[int]:
         """Yields row numbers without end, shuffled anew each epoch, after skipping `start`. All ranks get the same."""
@@ -94,7 +99,7 @@ class Rows(abc.ABC):
 
 
 class PackedRows(Rows):
-    """`PackedRows` reads rows of at most `max_length` tokens from a folder in `cache` that is named after `key`.
+    """`PackedRows` reads rows of at most `max_length` distinct tokens from a folder in `cache`, named after `key`.
 
     If there is no such folder, it is written from `make_chunks()`, with `facts` in its summary. The folder holds a copy
     of each image and video, so a run does not depend on files that may change.
@@ -124,6 +129,10 @@ class PackedRows(Rows):
         self.tokens = np.memmap(self.folder / "tokens", np.int32, "r").reshape(-1, 2)
         self._pieces = np.load(self.folder / "pieces.npy", mmap_mode="r")
         self._row_edges = np.load(self.folder / "rows.npy", mmap_mode="r")
+        if "distinct_tokens" in self.summary:
+            self._sharing = np.load(self.folder / "sharing.npy", mmap_mode="r")
+        else:
+            self._sharing = np.broadcast_to(0, self._pieces.shape)
         piece_lengths = self._pieces[:, 1] - self._pieces[:, 0]
         self.row_tokens = np.add.reduceat(piece_lengths, self._row_edges[:-1])
         self.longest = int(piece_lengths.max())
@@ -134,8 +143,20 @@ class PackedRows(Rows):
             self._media_index = np.empty((0, len(MediaColumn)), np.int64)
         self.largest_image_tokens = int(self._media_token_counts().max(initial=0))
 
-    def locate(self, row: int) -> tuple["PackedRows", np.ndarray]:
-        return self, self._pieces[self._row_edges[row] : self._row_edges[row + 1]]
+    def bundles(self, row: int) -> list[StoredBundle]:
+        in_row = slice(self._row_edges[row], self._row_edges[row + 1])
+        pieces = [(start, stop) for start, stop in self._pieces[in_row].tolist()]
+        shared, follows = self._sharing[in_row].T.tolist()
+        starts = [index for index in range(len(pieces)) if not follows[index]]
+        return [
+            StoredBundle(self, Bundle(pieces[start:stop], shared[start:stop]))
+            for start, stop in itertools.pairwise([*starts, len(pieces)])
+        ]
+
+    @property
+    def distinct_tokens(self) -> int:
+        """Returns the number of tokens in all rows, with a chat's shared prefixes counted once."""
+        return self.summary.get("distinct_tokens", int(self.row_tokens.sum()))
 
     def token_stream(self, size: int) -> Iterator[np.ndarray]:
         """Yields the ids of all documents end to end, `size` at a time."""
@@ -146,6 +167,8 @@ class PackedRows(Rows):
         counts = "Files: {files:,}. Documents: {documents:,}. Tokens: {tokens:,}. Rows: {rows:,}.".format(
             **self.summary
         )
+        if self.distinct_tokens < self.row_tokens.sum():
+            counts += f" Distinct tokens, with each chat's shared prefixes counted once: {self.distinct_tokens:,}."
         for key, title in _OPTIONAL_COUNTS.items():
             if self.summary.get(key):
                 counts += f" {title}: {self.summary[key]:,}."
@@ -158,8 +181,8 @@ class PackedRows(Rows):
         file = self._read_file(int(self._media_token_counts().argmax()))
         return self.media.model_inputs([file], ids=torch.empty(1, 0))
 
-    def files_in(self, pieces: np.ndarray) -> list[MediaFile]:
-        """Returns the images and videos whose tokens lie in these `[pieces, 2]` ranges."""
+    def files_in(self, pieces: Sequence[TokenRange]) -> list[MediaFile]:
+        """Returns the images and videos whose tokens lie in these ranges."""
         if not len(self._media_index):
             return []
         index_ranges = np.searchsorted(self._media_index[:, MediaColumn.TOKEN_START], pieces)

@@ -45,7 +45,8 @@ def _preview(corpus: PackedRows, tokenizer: Any, max_length: int, rows: int, who
     labels = corpus.summary["labels"]
     packed = corpus.summary["packed_tokens"]
     lines.append(f"Labelled tokens: {labels:,} of {packed:,}, or {labels / packed:.1%}.")
-    lines.append(f"Packing efficiency: {packed / (len(corpus) * max_length):.1%} of rows of {max_length:,} tokens.")
+    efficiency = corpus.distinct_tokens / (len(corpus) * max_length)
+    lines.append(f"Packing efficiency: {efficiency:.1%} of rows of {max_length:,} tokens.")
     lines.append(corpus.describe())
     return "\n".join(lines)
 
@@ -59,7 +60,11 @@ def _row_lines(corpus: PackedRows, row: int, tokenizer: Any, whole: bool) -> Ite
     documents = list(itertools.pairwise([*starts, len(ids)]))
     shown = documents if whole else documents[:_DOCUMENTS_SHOWN]
 
-    yield f"Row {row + 1}. Tokens: {len(ids):,}. Documents: {len(documents):,}. ⟦Trained tokens⟧ are marked."
+    tokens = f"{len(ids):,}"
+    distinct = sum(bundle.distinct for _, bundle in corpus.bundles(row))
+    if distinct < len(ids):
+        tokens += f", of which {distinct:,} are distinct"
+    yield f"Row {row + 1}. Tokens: {tokens}. Documents: {len(documents):,}. ⟦Trained tokens⟧ are marked."
     for number, (start, stop) in enumerate(shown, start=1):
         yield f"  {number}. {_marked_text(ids[start:stop], labels[start:stop], tokenizer, whole)}"
     if len(shown) < len(documents):

@@ -49,7 +49,7 @@ class SequenceParallelMixin(upstream.TrainerHooks):
         self._trl = TrlSupport(self)
         with self._trl.during_construction():
             super().__init__(*args, **kwargs)
-        self._trl.adapt_trainer(self._replicas)
+        self._trl.adapt_trainer(self._settings, self._replicas)
 
     def create_accelerator_and_postprocess(self: Any) -> None:
         """Checks the training arguments, and adapts the accelerator that the Trainer's constructor builds here."""

@@ -15,6 +15,7 @@ from torch import nn
 from deepspeed_alst.config import SECTION, Settings, load_config, zero_stage
 from deepspeed_alst.integrations.distillation import distillation_loss
 from deepspeed_alst.integrations.fused_head import FusedHead
+from deepspeed_alst.integrations.grouping import keep_groups_together
 from deepspeed_alst.integrations.leader import LeaderRunner
 from deepspeed_alst.integrations.replicas import Replicas
 from deepspeed_alst.integrations.sampling import OneDeviceForward, Rollouts, adapt_gkd_sampling
@@ -26,7 +27,8 @@ from deepspeed_alst.upstream.deepspeed import initialize_redirected
 
 # Subclasses of these trainers may count processes themselves, so their accelerator goes on counting ranks.
 _COUNTING_RANKS = ("SFTTrainer", "ORPOTrainer", "CPOTrainer")
-_WITH_ROLLOUTS = ("GRPOTrainer", "GMPOTrainer", "RLOOTrainer", "DistillationTrainer")
+_WITH_GROUPS = ("GRPOTrainer", "GMPOTrainer", "RLOOTrainer")
+_WITH_ROLLOUTS = (*_WITH_GROUPS, "DistillationTrainer")
 _WITH_ANY_LOSS_REDUCTION = ("ORPOTrainer", "CPOTrainer")
 EXACT_TRAINERS = (*_COUNTING_RANKS, *_WITH_ROLLOUTS, "DPOTrainer", "KTOTrainer", "RewardTrainer", "GKDTrainer")
 
@@ -81,7 +83,7 @@ class TrlSupport:
         if self._has_rollouts and hasattr(args, "steps_per_generation"):
             size_rollouts_by_replicas(args, replicas.count)
 
-    def adapt_trainer(self, replicas: Replicas) -> None:
+    def adapt_trainer(self, settings: Settings, replicas: Replicas) -> None:
         """Takes over the sampling and the distillation loss of the trainer, once it has been constructed."""
         trainer = self._trainer
         if self._has_rollouts:
@@ -89,6 +91,8 @@ class TrlSupport:
             Rollouts(trainer, replicas, LeaderRunner(trainer, replicas, self._models)).install()
         elif "GKDTrainer" in self._names:
             adapt_gkd_sampling(trainer, LeaderRunner(trainer, replicas, self._models))
+        if settings.share_prefixes and any(name in _WITH_GROUPS for name in self._names):
+            keep_groups_together(trainer)
         if "DistillationTrainer" in self._names:
             trl.replace_distillation_loss(trainer, functools.partial(distillation_loss, trainer))
 

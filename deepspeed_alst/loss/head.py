@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor, nn
 
 from deepspeed_alst.batch.documents import IGNORE
+from deepspeed_alst.batch.layout import Layout
 from deepspeed_alst.loss.logprobs import Logprobs
 from deepspeed_alst.tiling.call import TiledCall, TiledSum
 from deepspeed_alst.tiling.functions import along, widest
@@ -62,11 +63,11 @@ class Head:
 
         return self._run_in_tiles(TiledCall, with_teacher, "cat", hidden, targets, teacher.hidden)
 
-    def as_teacher(self, hidden: Tensor) -> "Teacher":
+    def as_teacher(self, hidden: Tensor, layout: Layout) -> "Teacher":
         """Returns a frozen copy of this head with `hidden`. Under ZeRO-3, the copy holds the gathered weights."""
         copies: list[nn.Module] = []
         call_gathered([self.module], lambda _: copies.append(frozen_copy(self.module)), hidden)
-        return Teacher(replace(self, module=copies[0]), hidden)
+        return Teacher(replace(self, module=copies[0]), hidden, layout)
 
     def _run_in_tiles(
         self,
@@ -88,7 +89,8 @@ class Head:
 
 @dataclass(frozen=True)
 class Teacher:
-    """A `Teacher` holds another model's head, and that model's last hidden states, `[tokens, width]`."""
+    """A `Teacher` holds another model's head, that model's last hidden states, `[shard, width]`, and its layout."""
 
     head: Head
     hidden: Tensor
+    layout: Layout

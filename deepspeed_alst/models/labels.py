@@ -16,11 +16,28 @@ from deepspeed_alst.upstream.deepspeed import whole_shape
 
 @dataclass(frozen=True)
 class TokenLabels:
-    """`TokenLabels` define a language model's loss: the weighted sum of all shards' token losses, over `divisor`."""
+    """`TokenLabels` list what this rank's head predicts. The loss is the weighted sum over all ranks, over `divisor`.
 
-    targets: Tensor  # `[shard]`, on the CPU. Each entry is the token that a position predicts, or `IGNORE`.
-    weights: Tensor  # `[shard]`, on the CPU.
-    count: int  # The whole batch has this many labelled tokens, or labelled documents if each is averaged alone.
+    A plain batch has one prediction for each row of the shard. A shared token has one for each of its targets.
+    All tensors are on the CPU.
+
+    Attributes:
+        rows: The row of the shard that makes each prediction, or None if there is one prediction for each row.
+        targets: The token that each prediction is scored on, or `IGNORE`.
+        weights: The weight of each prediction's loss.
+        labelled_slots: The whole batch's slots that have a target.
+        own_slots: Those of them that this rank owns.
+        predictions: The index of the prediction for each of `own_slots`.
+        count: The whole batch's number of labelled tokens, or of labelled documents if each is averaged alone.
+    """
+
+    rows: Tensor | None
+    targets: Tensor
+    weights: Tensor
+    labelled_slots: Tensor
+    own_slots: Tensor
+    predictions: Tensor
+    count: int
     divisor: int | Tensor
 
 
@@ -34,9 +51,17 @@ class Labels:
 
 
 def read_token_labels(
-    call: Mapping[str, Any], documents: Documents, layout: Layout, reduction: str, vocabulary: int | None
+    call: Mapping[str, Any],
+    documents: Documents,
+    layout: Layout,
+    reduction: str,
+    vocabulary: int | None,
+    merges_copies: bool,
 ) -> Labels:
-    """Reads a language model's `labels` or `shift_labels`, its `num_items_in_batch` and its `logits_to_keep`."""
+    """Reads a language model's `labels` or `shift_labels`, its `num_items_in_batch` and its `logits_to_keep`.
+
+    With `merges_copies`, the copies of a token that have the same target make one prediction.
+    """
     kept_slots = _kept_slots(call.get("logits_to_keep", 0), layout)
     if "labels" not in call and "shift_labels" not in call:
         return Labels(kept_slots=kept_slots)
@@ -46,9 +71,28 @@ def read_token_labels(
     targets = documents.targets(call)
     check_token_ids(targets[targets != IGNORE], "labels", vocabulary, hint=", or -100 to skip")
     weights, count = documents.weights(targets, reduction)
+    labelled_slots = (targets != IGNORE).flatten().nonzero().flatten()
+    own_rows, own = layout.find(labelled_slots)
+    own_slots = labelled_slots[own]
+    own_targets = targets.flatten()[own_slots]
+
+    rows: Tensor | None
+    if not layout.copies:
+        rows, predictions = None, own_rows
+    elif merges_copies:
+        row_stride = int(targets.max()) + 1
+        distinct, predictions = (own_rows * row_stride + own_targets).unique(return_inverse=True)
+        rows = distinct // row_stride
+    else:
+        rows, predictions = own_rows, torch.arange(len(own_rows))
+    prediction_count = layout.shard_length if rows is None else len(rows)
     tokens = TokenLabels(
-        targets=layout.shard(targets, IGNORE)[0],
-        weights=layout.shard(weights)[0],
+        rows=rows,
+        targets=torch.full((prediction_count,), IGNORE).index_copy_(0, predictions, own_targets),
+        weights=weights.new_zeros(prediction_count).index_add_(0, predictions, weights.flatten()[own_slots]),
+        labelled_slots=labelled_slots,
+        own_slots=own_slots,
+        predictions=predictions,
         count=count,
         divisor=_divisor(count, call.get("num_items_in_batch")),
     )

@@ -31,6 +31,14 @@ class TokenQuery:
     labels: Tensor | None = None
     may_fail: bool = False
 
+    @property
+    def is_alike_for_copies(self) -> bool:
+        """Tells whether all copies of a token are sure to get the same result for the same target.
+
+        A user's function may draw random numbers, and a teacher may not take the tokens for copies.
+        """
+        return not self.may_fail and self.teacher is None
+
 
 @dataclass
 class TeacherQuery:

@@ -90,6 +90,8 @@ class ModelState:
     gathers_mixers: bool = False
     # This is true in a run that began before checkpoint version 4, whose dropout masks depend on the plan.
     masks_follow_plan: bool = False
+    # This is false in a run that began before checkpoint version 6, whose dropout masks follow a plain zigzag.
+    balances_ring: bool = True
     # The forms of scan for which Triton's autotuners have run.
     tuned_scans: set[Hashable] = field(default_factory=set)
     # Whether the tower encodes the frames of a video apart. None asks the family table, and the verifier tries both.

@@ -50,6 +50,15 @@ def assemble(rows: Tensor, index: Tensor, length: int, group: Group, sum_gradien
     return _AllReduce.apply(whole, group, sum_gradient)
 
 
+def exchange_rows(rows: Tensor, send_counts: list[int], receive_counts: list[int], group: Group) -> Tensor:
+    """Sends the next `send_counts[r]` of `rows` to each rank r, and returns the rows that arrive, in rank order."""
+    if group.size == 1:
+        return rows
+    received = rows.new_empty(sum(receive_counts), *rows.shape[1:])
+    dist.all_to_all_single(received, rows, receive_counts, send_counts, group=group.handle)
+    return received
+
+
 def gather_ints(values: Sequence[int], group: Group) -> list[list[int]]:
     """Returns every rank's `values`, in rank order."""
     if group.size == 1:

@@ -25,6 +25,15 @@ def span_indices(spans: Sequence[range]) -> Tensor:
     return torch.cat([torch.arange(span.start, span.stop) for span in spans])
 
 
+def marked_runs(marked: Tensor, starts: Sequence[int]) -> list[range]:
+    """Returns each run of positions that are true in `marked`. A new run begins at each of `starts`."""
+    joins_previous = torch.nn.functional.pad(marked[1:] & marked[:-1], (1, 1))
+    joins_previous[[start for start in starts if start < len(marked)]] = False
+    firsts = (marked & ~joins_previous[:-1]).nonzero().flatten()
+    lasts = (marked & ~joins_previous[1:]).nonzero().flatten()
+    return [range(first, last + 1) for first, last in zip(firsts.tolist(), lasts.tolist(), strict=True)]
+
+
 def with_origins(spans: Sequence[range]) -> Iterator[tuple[range, int]]:
     """Yields each span with its origin: `position - origin` indexes a tensor that holds the spans end to end."""
     offset = 0

@@ -1,8 +1,8 @@
 """Runs a mixer in tiles, on all ranks at once. A mixer is a module that is token-wise but for its recurrences.
 
-Tiles run in order, and each hands the state of every recurrence on to the next. Where a document spans ranks, each
-rank first summarizes its own tokens, and one exchange for each recurrence gives all ranks their true first state.
-Backward does the same with the states' gradients.
+Tiles run in order, and each hands the state of every recurrence on to the next. Where a document spans ranks or a
+tree branches, each span of tokens is first summarized, and one exchange for each recurrence gives all spans their true
+first state. Backward does the same with the states' gradients.
 
 The recurrences are numbered from 0 in the order of their calls.
 """
@@ -157,7 +157,8 @@ class TiledMixer(TiledCall):
                 for span, states in zip(self._spans, states_by_span, strict=True)
             ]
             transitions.append(torch.stack([summary.transition for summary in summaries]))
-            for states, state in zip(states_by_span, self._all_spans.entering(self._spans, summaries), strict=True):
+            first_states = self._all_spans.first_states(self._spans, summaries)
+            for states, state in zip(states_by_span, first_states, strict=True):
                 states[number] = state
         return states_by_span, transitions
 
@@ -215,10 +216,8 @@ class TiledMixer(TiledCall):
             zero._replace(transition=transition).reversed(zero.offset if grad is None else grad)
             for transition, grad in zip(transitions, own_grads, strict=True)
         ]
-        arrived = self._all_spans.entering(self._spans, summaries, backward=True)
-        for span, state_grads, grad in zip(self._spans, last_grads, arrived, strict=True):
-            if span.goes_on:
-                state_grads[number] = grad
+        for state_grads, grad in zip(last_grads, self._all_spans.last_gradients(self._spans, summaries), strict=True):
+            state_grads[number] = grad
 
     def _own_state_gradient(
         self, given: _BackwardInputs, span: Span, last_grads: _States, number: int

@@ -1,4 +1,4 @@
-"""Passes a state between ranks in one exchange, so that no rank waits for another's scan."""
+"""Passes states between ranks and down trees in one exchange, so that no rank waits for another's scan."""
 
 import bisect
 import itertools
@@ -8,11 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from deepspeed_alst.batch.balance import RingSpans
 from deepspeed_alst.batch.segments import Segments
 from deepspeed_alst.devices import autocast, without_tf32
 from deepspeed_alst.parallel.collectives import assemble
 from deepspeed_alst.parallel.groups import Topology
-from deepspeed_alst.parallel.indices import as_slice, overlap, pieces, with_origins, zigzag_spans
+from deepspeed_alst.parallel.indices import as_slice, overlap, pieces, with_origins
 from deepspeed_alst.recurrence.base import Summary
 
 
@@ -36,14 +37,14 @@ class ScanTile(NamedTuple):
 
 
 class Span(NamedTuple):
-    """Holds adjacent tokens of this rank.
+    """A `Span` is a run of this rank's tokens that takes at most one state in, and hands at most one state on.
 
     Attributes:
-        place: Its index among all ranks' spans, in the order of the sequence.
-        goes_on: Whether its last document goes on in the next span.
+        number: Its index among all ranks' spans, in the order of the sequence.
+        goes_on: Whether any other span starts from the state after its last token.
     """
 
-    place: int
+    number: int
     tiles: list[ScanTile]
     goes_on: bool
 
@@ -57,73 +58,101 @@ class _HeldTokens(NamedTuple):
 
 
 class Spans:
-    """Sees the sequence as the spans that the ranks hold. A rank has one span, or under a ring at most two.
+    """Sees the sequence as a forest of spans. A span ends where a rank's run of tokens does, and where a tree branches.
 
-    `any_goes_on` tells whether any document spans ranks. If none does, mixers need no exchange.
+    `any_goes_on` tells whether any span starts from another's state. If none does, mixers need no exchange.
     """
 
-    def __init__(self, topology: Topology, segments: Segments) -> None:
+    def __init__(self, topology: Topology, segments: Segments, ring_spans: RingSpans) -> None:
         self._group = topology.sequence
-        self._document_edges = [*(document.start for document in segments.documents()), segments.length]
+        self._segments = segments
+        self._document_starts = [segment.start for segment in segments if segment.parent is None]
         self.shard_length = segments.length // topology.sequence.size
+        branches = _branch_points(segments)
         self._all: list[_HeldTokens] = []
         for rank in range(topology.sequence.size):
             ring_rank, ulysses_rank = divmod(rank, topology.ulysses.size)
-            for chunk, chunk_origin in with_origins(zigzag_spans(segments.length, topology.ring.size, ring_rank)):
+            for chunk, chunk_origin in with_origins(ring_spans[ring_rank]):
                 origin = chunk_origin + ulysses_rank * self.shard_length
-                places = overlap(chunk, range(origin, origin + self.shard_length))
-                if places:
-                    self._all.append(_HeldTokens(places, origin, rank))
+                held = overlap(chunk, range(origin, origin + self.shard_length))
+                if held:
+                    self._all += [_HeldTokens(places, origin, rank) for places in _cut_at(held, branches)]
         self._all.sort(key=lambda held: held.places.start)
-        self.any_goes_on = any(self._continues(held.places.start) for held in self._all)
+
+        # Each span's source is the span whose last state it starts from, if any.
+        number_by_last_place: dict[int | None, int] = {held.places[-1]: number for number, held in enumerate(self._all)}
+        self._sources = [number_by_last_place.get(segments.previous(held.places.start)) for held in self._all]
+        self.any_goes_on = any(source is not None for source in self._sources)
+        self.own_count = sum(held.rank == self._group.rank for held in self._all)
 
     def own(self, tile_size: int, tail: int) -> list[Span]:
         """Returns this rank's spans in tiles. A span that goes on has its last `tail` tokens as a tile of their own."""
         spans = []
-        for place, (places, origin, rank) in enumerate(self._all):
+        sources = set(self._sources)
+        for number, (places, origin, rank) in enumerate(self._all):
             if rank != self._group.rank:
                 continue
-            goes_on = self._continues(places.stop)
+            goes_on = number in sources
             if goes_on and tail:
                 parts = [*pieces(places[:-tail], tile_size), places[-tail:]]
             else:
                 parts = pieces(places, tile_size)
-            spans.append(Span(place, [self._tile(part, origin) for part in parts], goes_on))
+            spans.append(Span(number, [self._tile(part, origin) for part in parts], goes_on))
         return spans
 
-    def entering(self, spans: Sequence[Span], summaries: Sequence[Summary], backward: bool = False) -> list[Tensor]:
-        """Returns the state that enters each of this rank's spans, given their summaries. This is collective.
+    def first_states(self, spans: Sequence[Span], summaries: Sequence[Summary]) -> list[Tensor]:
+        """Returns the state that enters each of this rank's spans, given their summaries. This is collective."""
+        all_summaries = self._gather(spans, summaries)
+        zero = torch.zeros_like(summaries[0].offset)
+        last_states: dict[int | None, Tensor] = {None: zero}
+        with autocast(zero.device, None), without_tf32():
+            for number in sorted({source for source in self._sources[: spans[-1].number + 1] if source is not None}):
+                last_states[number] = all_summaries[number](last_states[self._sources[number]])
+        return [last_states[self._sources[span.number]] for span in spans]
 
-        With `backward`, the state is a gradient, and enters each span at its end.
+    def last_gradients(self, spans: Sequence[Span], summaries: Sequence[Summary]) -> list[Tensor | None]:
+        """Returns the gradient of the state after each of this rank's spans, given their reversed summaries.
+
+        It is the sum over the spans that start from that state, or None if there are none. This is collective.
         """
-        own_places = [span.place for span in spans]
+        all_summaries = self._gather(spans, summaries)
+        last_grads: dict[int, Tensor] = {}
+        with autocast(summaries[0].offset.device, None), without_tf32():
+            for number in range(len(self._all) - 1, spans[0].number, -1):
+                source, summary = self._sources[number], all_summaries[number]
+                if source is not None:
+                    first_grad = summary(last_grads[number]) if number in last_grads else summary.offset
+                    last_grads[source] = first_grad + last_grads.get(source, 0)
+        return [last_grads.get(span.number) for span in spans]
+
+    def _gather(self, spans: Sequence[Span], summaries: Sequence[Summary]) -> list[Summary]:
+        """Returns the summaries of all ranks' spans."""
         own_rows = torch.stack(
             [torch.cat([summary.transition.flatten(), summary.offset.flatten()]) for summary in summaries]
         )
-        rows = assemble(own_rows, torch.tensor(own_places), len(self._all), self._group)
-        del own_rows
-        if backward:
-            order = range(len(rows) - 1, min(own_places) - 1, -1)
-        else:
-            order = range(max(own_places) + 1)
+        rows = assemble(own_rows, torch.tensor([span.number for span in spans]), len(self._all), self._group)
         like = summaries[0]
-        state = torch.zeros_like(like.offset)
-        entering_states = {}
-        with autocast(rows.device, None), without_tf32():
-            for place in order:
-                if place in own_places:
-                    entering_states[place] = state
-                transition, offset = rows[place].split([like.transition.numel(), like.offset.numel()])
-                state = Summary(transition.view_as(like.transition), offset.view_as(like.offset), like.dense)(state)
-        return [entering_states[place] for place in own_places]
-
-    def _continues(self, place: int) -> bool:
-        """Tells whether the token at `place` belongs to the same document as the one before it."""
-        return self._document_edges[bisect.bisect_left(self._document_edges, place)] != place
+        transitions, offsets = rows.split([like.transition.numel(), like.offset.numel()], 1)
+        return [
+            Summary(transition.view_as(like.transition), offset.view_as(like.offset), like.dense)
+            for transition, offset in zip(transitions, offsets, strict=True)
+        ]
 
     def _tile(self, places: range, origin: int) -> ScanTile:
-        first = bisect.bisect_right(self._document_edges, places.start)
-        stop = bisect.bisect_left(self._document_edges, places.stop)
-        edges = [places.start, *self._document_edges[first:stop], places.stop]
-        lengths = [end - start for start, end in itertools.pairwise(edges)]
-        return ScanTile(as_slice(places, origin), lengths, self._continues(places.start))
+        lengths = [len(part) for part in _cut_at(places, self._document_starts)]
+        return ScanTile(as_slice(places, origin), lengths, continues=self._segments.previous(places.start) is not None)
+
+
+def _branch_points(segments: Segments) -> list[int]:
+    """Returns, in order, the start of each segment that is not next to its parent, and the end of that parent."""
+    points = set()
+    for index, segment in enumerate(segments):
+        if segment.parent is not None and segment.parent != index - 1:
+            points |= {segment.start, segments[segment.parent].stop}
+    return sorted(points)
+
+
+def _cut_at(places: range, points: Sequence[int]) -> list[range]:
+    """Cuts `places` at those of the sorted `points` that lie inside it."""
+    inside = points[bisect.bisect_right(points, places.start) : bisect.bisect_left(points, places.stop)]
+    return list(itertools.starmap(range, itertools.pairwise([places.start, *inside, places.stop])))

@@ -53,6 +53,14 @@ class Compatibility:
         return self.first_version >= 5
 
     @property
+    def balances_load(self) -> bool:
+        """Tells whether documents are dealt to the replicas, and to the ranks of a ring, by their work.
+
+        That changes dropout masks and a router's balance loss.
+        """
+        return self.first_version >= 6
+
+    @property
     def refused_flags(self) -> tuple[str, ...]:
         """Returns the flags that the run cannot have begun with, because its version did not have them."""
         if self.first_version < 5:

@@ -25,10 +25,12 @@ class RunData:
     evaluation: Evaluation | None
 
     @classmethod
-    def from_flags(cls, args: argparse.Namespace, saved_date: str | None, compatibility: Compatibility) -> "RunData":
+    def from_flags(
+        cls, args: argparse.Namespace, saved_date: str | None, compatibility: Compatibility, keeps_chats_together: bool
+    ) -> "RunData":
         """Tokenizes the data, or finds it in the cache. Chat templates print a resumed run's `saved_date` as today."""
         today = date.fromisoformat(saved_date) if saved_date else None
-        encoder = Encoder.from_flags(args, today, compatibility.first_version)
+        encoder = Encoder.from_flags(args, today, compatibility.first_version, keeps_chats_together)
         if args.steps == 0:
             args = argparse.Namespace(**(vars(args) | {"sources": []}))
         read_corpora = corpora_of_version_1 if compatibility.reads_data_as_version_1 else load_corpora

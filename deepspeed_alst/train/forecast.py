@@ -4,7 +4,6 @@ import copy
 import math
 import os
 import shutil
-from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -18,7 +17,7 @@ from deepspeed_alst.models.vision.tower import Tower
 from deepspeed_alst.planner.command.estimate import Cluster, Estimator
 from deepspeed_alst.planner.command.report import assess, verdict
 from deepspeed_alst.planner.costs.cards import card_named
-from deepspeed_alst.planner.costs.utilization import model_flops
+from deepspeed_alst.planner.costs.utilization import ModelFlops
 from deepspeed_alst.planner.job.free_memory import free_on_host
 from deepspeed_alst.train.spec import RunSpec
 
@@ -26,11 +25,13 @@ from deepspeed_alst.train.spec import RunSpec
 class Forecast(NamedTuple):
     """A `Forecast` has a `text` that says whether the run fits.
 
-    On a known card, `mfu(document_lengths, seconds)` returns the model FLOPs utilization of a step.
+    `flops` predicts the work of any documents. Without a plan, it counts their tokens. `peak_flops` is what all cards
+    together can do in a second, if the card is known.
     """
 
     text: str
-    mfu: Callable[[Sequence[int], float], float] | None = None
+    flops: ModelFlops = ModelFlops(per_token=1)
+    peak_flops: float | None = None
 
 
 def forecast(spec: RunSpec, corpus: Rows, world_size: int, ranks_on_node: int) -> Forecast:
@@ -51,14 +52,8 @@ def forecast(spec: RunSpec, corpus: Rows, world_size: int, ranks_on_node: int) -
         text += f" That is for rows full of images of {patches:,} patches, the most in the data."
     if not answer["fits"]:
         text += " `deepspeed-alst plan` lists the changes that would fit more."
-    if cluster.card is None:
-        return Forecast(text)
-    peak_flops_per_second = 1e12 * cluster.card.peak * world_size
-
-    def mfu(document_lengths: Sequence[int], seconds: float) -> float:
-        return model_flops(profile, document_lengths) / seconds / peak_flops_per_second
-
-    return Forecast(text, mfu)
+    peak_flops = None if cluster.card is None else 1e12 * cluster.card.peak * world_size
+    return Forecast(text, ModelFlops.of(profile), peak_flops)
 
 
 def _most_image_patches(spec: RunSpec, corpus: Rows) -> int | None:

@@ -15,9 +15,10 @@ from torch import Tensor
 
 from deepspeed_alst.atomic import writing
 from deepspeed_alst.batch.loader import wrap_loader
-from deepspeed_alst.corpus.packing import Rows
+from deepspeed_alst.corpus.packing import Rows, StoredBundle
 from deepspeed_alst.parallel.collectives import gather_ints, raise_on_all_ranks, sum_across
 from deepspeed_alst.parallel.groups import Group, local_device, world_group
+from deepspeed_alst.train.dealing import deal
 from deepspeed_alst.train.export import save_model
 from deepspeed_alst.train.metrics import describe_evaluation
 from deepspeed_alst.train.output_dir import FINAL_FOLDER
@@ -99,7 +100,7 @@ def _remaining_steps(run: Run) -> Iterator[tuple[int, dict[str, Any]]]:
     total_tokens = sum(int(corpus.row_tokens[row]) for row in trained_rows)
     # The loader reads ahead, so the metrics follow the order with an iterator of their own.
     rows_to_load, rows_to_count = itertools.tee(row_order)
-    micro_batches = iter(wrap_loader(_micro_batches(engine, corpus, rows_to_load), engine.mpu, per_rank=False))
+    micro_batches = iter(wrap_loader(_micro_batches(run, corpus, rows_to_load), engine.mpu, per_rank=False))
 
     for step in range(state.step + 1, run.spec.steps + 1):
         torch.manual_seed(hash((args.seed, step)) % 2**63)  # With this seed, a checkpoint needs no random state.
@@ -108,21 +109,47 @@ def _remaining_steps(run: Run) -> Iterator[tuple[int, dict[str, Any]]]:
         total_tokens += metrics["tokens"]
         metrics["epoch"] = step * state.rows_per_step / len(corpus)
         metrics["total_tokens"] = total_tokens
-        if run.forecast.mfu:
-            metrics["mfu"] = run.forecast.mfu(corpus.document_lengths(rows), metrics["step_seconds"])
+        if run.forecast.peak_flops:
+            bundles = [bundle for row in rows for _, bundle in corpus.bundles(row)]
+            flops = sum(run.forecast.flops(bundle.lengths, bundle.shared) for bundle in bundles)
+            metrics["mfu"] = flops / metrics["step_seconds"] / run.forecast.peak_flops
         is_evaluation_due = step == run.spec.steps or (args.eval_every and step % args.eval_every == 0)
         if evaluation and is_evaluation_due:
             metrics |= evaluation(engine)
         yield step, metrics
 
 
-def _micro_batches(engine: Any, corpus: Rows, row_order: Iterator[int]) -> Iterator[dict[str, Tensor]]:
-    """Yields this replica's micro-batches without end. The replicas take the rows of `row_order` in turn."""
-    mpu = engine.mpu
-    rows_of_all_replicas = engine.train_micro_batch_size_per_gpu() * mpu.replicas
+def _micro_batches(run: Run, corpus: Rows, row_order: Iterator[int]) -> Iterator[dict[str, Tensor]]:
+    """Yields this replica's micro-batches without end. Each step holds the next rows of `row_order`."""
+    mpu = run.engine.mpu
+    replica = mpu.get_data_parallel_rank()
     while True:
-        rows = list(itertools.islice(row_order, rows_of_all_replicas))
-        yield corpus.batch(rows[mpu.get_data_parallel_rank() :: mpu.replicas])
+        rows = list(itertools.islice(row_order, run.state.rows_per_step))
+        if mpu.replicas > 1 and run.spec.compatibility.balances_load:
+            yield from map(corpus.batch_of, _dealt_by_cost(run, corpus, rows)[replica])
+        else:  # The replicas take the rows in turn.
+            rows_of_all_replicas = len(rows) // mpu.accumulation_steps
+            for first in range(0, len(rows), rows_of_all_replicas):
+                yield corpus.batch(rows[first : first + rows_of_all_replicas][replica :: mpu.replicas])
+
+
+def _dealt_by_cost(run: Run, corpus: Rows, rows: list[int]) -> list[list[list[StoredBundle]]]:
+    """Returns the bundles of these rows for each micro-batch of each replica. All ranks get the same."""
+    stored: list[StoredBundle] = []
+    indices_by_row = []
+    for row in rows:
+        first = len(stored)
+        stored += corpus.bundles(row)
+        indices_by_row.append(range(first, len(stored)))
+    dealt = deal(
+        costs=[run.forecast.flops(bundle.lengths, bundle.shared) for _, bundle in stored],
+        tokens=[bundle.distinct for _, bundle in stored],
+        rows=indices_by_row,
+        replicas=run.engine.mpu.replicas,
+        micro_batches=run.engine.mpu.accumulation_steps,
+        max_length=run.spec.args.max_length,
+    )
+    return [[[stored[index] for index in part] for part in own] for own in dealt]
 
 
 def _take_step(engine: Any, micro_batches: Iterator[dict[str, Any]]) -> dict[str, Any]:

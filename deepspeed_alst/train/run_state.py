@@ -14,7 +14,7 @@ from deepspeed_alst.flags import attribute_of
 from deepspeed_alst.train.compatibility import Compatibility
 from deepspeed_alst.upstream.deepspeed_checkpoints import saved_config
 
-VERSION = 5
+VERSION = 6
 STATE_FILE = "run_state.json"
 ENGINE_FOLDER = "engine"  # DeepSpeed's files lie in this folder of a checkpoint.
 
@@ -52,6 +52,7 @@ class RunState:
         dtype: The dtype in which the weights are loaded.
         date: The date that chat templates print.
         first_version: The format version in which the run began. See `Compatibility`.
+        keeps_chats_together: Whether a chat's documents share a row. A resumed run keeps the rows that it began with.
         sizes: The size in bytes of each of DeepSpeed's files.
         model: The run's `--model`. With it and the next two, a checkpoint can be exported without the run's flags.
         chat_template: The template that replaces the model's own, if any.
@@ -65,6 +66,7 @@ class RunState:
     dtype: str
     date: str | None = None
     first_version: int = VERSION
+    keeps_chats_together: bool = False
     sizes: dict[str, int] = field(default_factory=dict)
     model: str | None = None
     chat_template: str | dict[str, str] | None = None

@@ -88,6 +88,7 @@ def set_up(args: argparse.Namespace, world: Group, stack: contextlib.ExitStack, 
 
     engine = start_engine(model, spec.deepspeed_config, spec.compatibility)
     prepared_of(model).state.masks_follow_plan = spec.compatibility.dropout_follows_plan
+    prepared_of(model).state.balances_ring = spec.compatibility.balances_load
     if saved:
         _resume(engine, checkpoints, saved, checkpoint_faults, say)
     with raise_on_all_ranks(world), writing(output_dir):
@@ -120,7 +121,7 @@ def _check_ranks_agree(spec: RunSpec, world: Group) -> None:
 
 
 def _announce(spec: RunSpec, world: Group, say: Say) -> Forecast:
-    """Tells the user whether the run fits and what it will do. Only rank 0 makes a forecast, and only for training."""
+    """Tells the user whether the run fits and what it will do. Rank 0 makes the forecast, and only for training."""
     ranks_on_node = ranks_on_this_node(world)
     run_forecast = Forecast("")
     if world.rank == 0 and spec.data.training is not None:
@@ -128,7 +129,7 @@ def _announce(spec: RunSpec, world: Group, say: Say) -> Forecast:
         say(run_forecast.text)
     for line in spec.describe():
         say(line)
-    return run_forecast
+    return share_first(run_forecast, world)
 
 
 def _starting_state(spec: RunSpec, saved: RunState | None, world_size: int) -> RunState:
@@ -140,6 +141,7 @@ def _starting_state(spec: RunSpec, saved: RunState | None, world_size: int) -> R
         fixed=spec.fixed,
         dtype=dtype_name(weight_dtype(spec.deepspeed_config)),
         date=spec.data.all_corpora[0].summary.get("date"),
+        keeps_chats_together=spec.data.encoder.keeps_chats_together,
     )
     model_path = Path(spec.args.model)
     return replace(

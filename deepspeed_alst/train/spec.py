@@ -12,6 +12,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from deepspeed_alst.config import PINS, SECTION, Settings, load_config, read_settings, zero_stage
+from deepspeed_alst.corpus.bundles import will_share_prefixes
 from deepspeed_alst.corpus.mixture import Mixture
 from deepspeed_alst.models.loading.lora import Lora
 from deepspeed_alst.models.loading.model import load_model_config, positions_of
@@ -137,7 +138,11 @@ def specify_run(args: argparse.Namespace, configs: Configs, saved: RunState | No
     model_config = trained_config(configs.source_model, args, compatibility)
     lora = Lora.from_flags(args, compatibility.peft_chooses_adapters)
 
-    data = RunData.from_flags(args, saved.date if saved else None, compatibility)
+    if saved:
+        keeps_chats_together = saved.keeps_chats_together
+    else:
+        keeps_chats_together = will_share_prefixes(read_settings(filled.values), model_config)
+    data = RunData.from_flags(args, saved.date if saved else None, compatibility, keeps_chats_together)
     fixed |= data.fixed_values()
     if saved:
         saved.check_same_run(fixed)

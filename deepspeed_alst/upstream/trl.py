@@ -11,11 +11,16 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
+
 from deepspeed_alst.upstream.accelerate import zero_3_hidden
 from deepspeed_alst.upstream.patching import patch_attribute, require, wrap_method
 
 FUSED_HEAD_FLAG = "fused_lm_head"  # By this keyword argument a trainer asks a model for log-probabilities.
 _GIVEN_ROLLOUT_SIZE = "_rollout_size_given"
+_LOSSES_BY_ROW = ("grpo", "sapo", "dr_grpo", "cispo", "dapo", "vespo", "luspo")
+_LIBRARIES = ("trl.", "transformers.", "deepspeed_alst.")
 _METRICS = ("_metrics", "_pending_metrics")
 # The trainers in these modules only warn that they have moved, and derive from the real ones.
 _ALIAS_MODULES = ("trl.experimental.kto", "trl.experimental.distillation")
@@ -143,6 +148,45 @@ def _recording_rollout_size(post_init: Callable[[Any], None]) -> Callable[[Any],
 def wrap_rollout(trainer: Any, wrapper: Callable[..., Any]) -> None:
     """Makes GRPO, RLOO or Distillation call `wrapper(method, inputs)` to sample and score a batch of prompts."""
     wrap_method(trainer, "_generate_and_score_completions", wrapper)
+
+
+def reorder_rollouts(trainer: Any, reorder: Callable[[dict[str, Any], Tensor, Tensor], Tensor]) -> None:
+    """Lets `reorder(batch, order, steps)` change the order in which GRPO or RLOO cuts a rollout into micro-batches.
+
+    `order` is the trainer's own permutation of the rows. Two of its entries have the same number in `steps` if they
+    train in the same optimizer steps, and those numbers never fall.
+    """
+
+    def permute_in_our_order(permute: Callable[..., Any], batch: dict[str, Any], order: Tensor) -> Any:
+        args = trainer.args
+        period = args.steps_per_generation * trainer.num_iterations
+        micro_batches = (
+            trainer._step - trainer._step % period + torch.arange(len(order)) // args.per_device_train_batch_size
+        )
+        iterations = range(0, period, args.steps_per_generation)
+        steps = torch.stack([(micro_batches + first) // args.gradient_accumulation_steps for first in iterations])
+        return permute(batch, reorder(batch, order, steps.sum(0)))
+
+    def prepare_inputs(method: Callable[..., Any], *args: Any) -> Any:
+        with _function_wrapped(type(trainer), "permute_sequence_dict", permute_in_our_order):
+            return method(*args)
+
+    wrap_method(trainer, "_prepare_inputs", prepare_inputs)
+
+
+def loss_is_a_sum_over_rows(trainer: Any) -> bool:
+    """Tells whether a step of GRPO or RLOO has the same loss however its rows are divided among its micro-batches."""
+    users_classes = [base for base in type(trainer).__mro__ if not base.__module__.startswith(_LIBRARIES)]
+    for owner in (trainer, *users_classes):
+        if vars(owner).keys() & {"compute_loss", "_compute_loss", "training_step"}:
+            return False
+    # The others take a mean or a quantile over the tokens of one micro-batch.
+    return (
+        getattr(trainer, "loss_type", "grpo") in _LOSSES_BY_ROW
+        and getattr(trainer, "top_entropy_quantile", 1.0) == 1.0
+        and not getattr(trainer, "_entropy_bonus_enabled", False)
+        and not trainer.aux_loss_enabled
+    )
 
 
 def wrap_generation(trainer: Any, wrapper: Callable[..., Any]) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from deepspeed_alst.batch.documents import IGNORE
-from deepspeed_alst.verifier.samples import ModelArguments, Samples, collate_packed, collate_padded
+from deepspeed_alst.verifier.samples import ModelArguments, Samples, collate_packed, collate_padded, with_other_ending
 from deepspeed_alst.verifier.shrink import VOCABULARY
 
 
@@ -22,9 +22,13 @@ class Case(NamedTuple):
 
 
 def packed_text_case(plain: PreTrainedModel) -> Case:
-    """Returns a case of a row with three documents and a left-padded row. The reference runs each document alone."""
-    document_lengths = [9, 15, 7, 26]
-    ids = _random_rows(length=31)
+    """Returns a case of a row with three documents and a left-padded row. The reference runs each document alone.
+
+    Three of the documents have a common beginning, which a prepared model computes once.
+    """
+    document_lengths = [21, 5, 19, 40]
+    ids = _random_rows(length=45)
+    ids[0, 26:43] = ids[1, 5:22] = ids[0, :17]
     mask = torch.ones_like(ids)
     mask[1, :5] = 0
     real_positions = torch.cat([torch.arange(length) for length in document_lengths])
@@ -57,10 +61,11 @@ def media_cases(plain: PreTrainedModel, modality: str) -> list[Case]:
     if modality == "video" and samples.can_mix_images_and_videos():
         second_modality = "image"
     packed_documents = [
-        samples.document(3, modality, 2, second_modality, modality, 4),
+        samples.document(3, modality, 2, second_modality, modality, 9),
         samples.document(5),
         samples.document(modality, 3),
     ]
+    packed_documents.append(with_other_ending(packed_documents[0], 2))  # Its media are then encoded once.
     padded_documents = [samples.document(2, modality, 3), samples.document(61)]
     return [
         _case_against_documents(plain, collate_packed(packed_documents), packed_documents),

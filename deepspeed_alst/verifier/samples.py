@@ -98,6 +98,13 @@ class Samples:
         raise ValueError(f"its tower takes none of the usual layouts ({first_error!r})")
 
 
+def with_other_ending(document: ModelArguments, tokens: int) -> ModelArguments:
+    """Returns a copy of a document in which the last `tokens`, which must be text, have other ids."""
+    ids, labels = document["input_ids"].clone(), document["labels"].clone()
+    ids[:, -tokens:] = labels[:, -tokens:] = (ids[:, -tokens:] + 1).clamp(max=VOCABULARY - 1)
+    return {**document, "input_ids": ids, "labels": labels}
+
+
 def collate_packed(documents: Sequence[ModelArguments]) -> ModelArguments:
     """Returns a batch with all documents in one row, and `position_ids` that restart at each."""
     batch = _joined_media(documents)

@@ -8,9 +8,17 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from deepspeed_alst.attention.blocks import BlockPlanner, merge_documents
+from deepspeed_alst.attention.blocks import BlockPlanner
+from deepspeed_alst.attention.call import MaskSpec
 from deepspeed_alst.attention.heads import HeadSplit
+from deepspeed_alst.attention.joining import join_rows
+from deepspeed_alst.attention.sequence import ShardedSequence
+from deepspeed_alst.batch.balance import balanced
 from deepspeed_alst.batch.segments import Segment, Segments
+from deepspeed_alst.kernels.base import Block
+from deepspeed_alst.kernels.table import KernelChoice, Kernels
+from deepspeed_alst.kernels.torch_flash import TorchFlashKernel
+from deepspeed_alst.parallel.groups import Topology
 from deepspeed_alst.parallel.indices import binary_pieces, pieces, span_indices, zigzag_spans
 from tests.batch.test_segments import forests, paths
 from tests.cases import cases
@@ -65,11 +73,11 @@ def mask_of(block):
     window=st.none() | st.integers(1, 14),
     height=st.integers(1, 9),
     width=st.integers(1, 9),
-    merges=st.booleans(),
+    is_varlen=st.booleans(),
     cut=st.sampled_from([pieces, functools.partial(binary_pieces, granule=2)]),
     run_starts=st.just(set()) | st.sets(st.integers(0, 60)),
 )
-def test_blocks_cover_each_visible_pair_once(segments, ring, window, height, width, merges, cut, run_starts):
+def test_blocks_cover_each_visible_pair_once(segments, ring, window, height, width, is_varlen, cut, run_starts):
     filler = -segments.length % (2 * ring)
     if filler:
         segments = Segments([*segments, Segment(segments.length, segments.length + filler)])
@@ -77,14 +85,14 @@ def test_blocks_cover_each_visible_pair_once(segments, ring, window, height, wid
     two_way = [range(start, stop) for start, stop in itertools.pairwise(edges) if start in run_starts and start % 3]
     planner = BlockPlanner(segments, window, lambda span: cut(span, height), lambda span: cut(span, width), two_way)
     covered = torch.zeros(segments.length, segments.length, dtype=torch.long)
-    spans_by_rank = [zigzag_spans(segments.length, ring, rank) for rank in range(ring)]
-    for query_spans, key_spans in itertools.product(spans_by_rank, repeat=2):
+    for query_spans, key_spans in itertools.product(balanced(segments, ring, block_cost=0), repeat=2):
         rows = planner.rows(query_spans, key_spans)
         for row in rows:
             starts_its_sums = row.blocks[0].causal and row.blocks[0].queries == row.queries
             assert two_way or starts_its_sums == (query_spans == key_spans)
-        if merges:
-            rows = merge_documents(rows, 16, lambda block: True)
+        rows = join_rows(rows, 16, lambda span: cut(span, 16), lambda block: is_varlen, segments.has_trees)
+        for row in rows:
+            assert all(row.queries.start <= b.queries.start and b.queries.stop <= row.queries.stop for b in row.blocks)
         for block in itertools.chain.from_iterable(row.blocks for row in rows):
             queries, keys = span_indices(query_spans)[block.queries], span_indices(key_spans)[block.keys]
             covered[queries[:, None], keys] += mask_of(block)
@@ -103,6 +111,19 @@ def work(edges, ring=1, rank=0, window=None):
                 is_triangle = block.causal and block.left is None
                 pairs += block.shape[0] * block.shape[1] / (2 if is_triangle else 1)
     return pairs
+
+
+def _blocks_on_a_gpu(segments):
+    sequence = ShardedSequence(Topology(), segments, KernelChoice())
+    (rows,) = sequence.plan(MaskSpec(), Kernels(TorchFlashKernel()))
+    return [block for row in rows for block in row.blocks]
+
+
+def test_many_answers_attend_to_their_prompt_in_one_unmasked_block():
+    answers = [Segment(start, start + 64, parent=0) for start in range(4096, 5120, 64)]
+    own, prompt = _blocks_on_a_gpu(Segments([Segment(0, 4096), *answers]))
+    assert own.edges == (0, *range(4096, 5121, 64))
+    assert prompt == Block(queries=slice(4096, 5120), keys=slice(0, 4096), causal=False, left=None)
 
 
 def test_work_follows_documents_and_windows():

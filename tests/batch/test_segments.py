@@ -44,14 +44,11 @@ def test_chunks_are_counted_along_the_path(segments, chunk):
     assert paths(segments.restarted_every(chunk)) == expected
 
 
-def test_a_chain_of_segments_is_one_document():
-    segments = Segments([Segment(0, 2), Segment(2, 3, 0), Segment(3, 7, 1), Segment(7, 8)])
-    assert segments.documents() == [range(7), range(7, 8)]
-
-
-def test_a_shared_parent_is_no_plain_document():
-    with pytest.raises(ValueError, match="not next to its parent"):
-        Segments([Segment(0, 2), Segment(2, 3, 0), Segment(3, 7, 0)]).documents()
+@settings(derandomize=True)
+@given(forests())
+def test_the_previous_token_is_the_one_before_on_the_path(segments):
+    for place, path in enumerate(paths(segments)):
+        assert segments.previous(place) == (path[-2] if len(path) > 1 else None)
 
 
 @pytest.mark.parametrize("second", [Segment(3, 4), Segment(2, 2), Segment(2, 4, 1)], ids=["gap", "empty", "own parent"])

@@ -16,6 +16,7 @@ import trl
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from deepspeed_alst import SequenceParallelMixin
+from deepspeed_alst.batch.layout import Layout
 from deepspeed_alst.verifier.shrink import VOCABULARY
 from tests.harness import Shapes, build, tiny, watch_logits, weights
 from tests.integrations.test_trainer import Run, auto_config, update_since
@@ -99,6 +100,8 @@ def _trainer_arguments(name, models, options):
     """Returns the trainer's arguments other than its model and config, and removes from `options` those it used."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(models / "policy")
     rows = [_row(name, index) for index in range(len(TEXTS))]
+    if options.pop("long_prompts", False):
+        rows = [{**row, "prompt": row["prompt"] + string.ascii_uppercase} for row in rows]
     arguments = {"processing_class": tokenizer}
     if name in WITH_REWARDS:
         arguments["reward_funcs"] = [options.pop("reward", noisy_reward), str(models / "reward")]
@@ -203,7 +206,8 @@ def fit(name, models, folder, ours, stage, resume=None, **options):
     trainer.train(resume_from_checkpoint=resume)
     assert_trl_is_unchanged(trl_before)
     if ours and name not in ("Reward", *WITH_WHOLE_LOGITS):
-        assert 0 < max(tile_sizes) <= LOSS_TILE, tile_sizes
+        assert max(tile_sizes) <= LOSS_TILE, tile_sizes
+        assert max(tile_sizes) > 0 or dist.get_rank() % 2 == 0  # A first shard may hold only the prompt.
 
     ignored = TIMING_METRICS
     if name in WITH_WHOLE_LOGITS:  # These trainers average the logits over padding, where ours are 0.
@@ -212,6 +216,23 @@ def fit(name, models, folder, ours, stage, resume=None, **options):
     for entry in trainer.state.log_history:
         logs.append({key: value for key, value in entry.items() if not any(word in key for word in ignored)})
     return Run(logs, update_since(start, trainer.model), trainer.prompts_rolled_out)
+
+
+@on_cpu_ranks
+def copies_in_training(name, models, folder, **options):
+    """Trains with the mixin, and returns the share of the tokens that were copies, in each pass with a gradient."""
+    trainer, _, _ = _build(name, models, folder, True, 2, long_prompts=True, eval_strategy="no", **options)
+    shares = []
+
+    def record(*args):
+        layout = Layout(*args)
+        if torch.is_grad_enabled():
+            shares.append(layout.copies / (layout.count + layout.copies))
+        return layout
+
+    with mock.patch("deepspeed_alst.models.forward.prepared.Layout", record):
+        trainer.train()
+    return shares
 
 
 @on_cpu_ranks

@@ -13,7 +13,7 @@ from deepspeed_alst.kernels.cpu import CpuKernel
 from deepspeed_alst.planner.costs.cards import card_like
 from deepspeed_alst.planner.costs.layer_costs import LayerCosts
 from deepspeed_alst.planner.costs.pass_costs import PassCosts, Workload
-from deepspeed_alst.planner.costs.utilization import model_flops
+from deepspeed_alst.planner.costs.utilization import ModelFlops
 from deepspeed_alst.planner.costs.zero_states import GradientMemory
 from deepspeed_alst.planner.job.budget import Budget
 from deepspeed_alst.planner.measuring.ledger import Ledger
@@ -151,4 +151,4 @@ def test_model_flops_are_six_for_each_weight_and_token_and_those_of_attention(fa
     matrices = [module.weight for module in model.modules() if isinstance(module, torch.nn.Linear)]
     attention = 12 * pairs * config.num_hidden_layers * config.num_attention_heads * config.head_dim
     expected = 6 * 40 * sum(weight.numel() for weight in matrices) + attention
-    assert model_flops(measure(model, model.forward, None, "auto", False), [10, 30]) == pytest.approx(expected)
+    assert ModelFlops.of(measure(model, model.forward, None, "auto", False))([10, 30]) == pytest.approx(expected)

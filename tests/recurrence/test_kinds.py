@@ -13,6 +13,7 @@ from transformers.models.mamba import modeling_mamba as mamba
 from transformers.models.mamba2 import modeling_mamba2 as mamba2
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
+from deepspeed_alst.batch.balance import zigzag
 from deepspeed_alst.batch.segments import Segment, Segments
 from deepspeed_alst.models.intercept.mixers import READERS
 from deepspeed_alst.parallel.groups import Group, Topology
@@ -150,10 +151,10 @@ def test_spans_cover_each_shard_and_know_its_documents(sizes, half, starts, tile
         members = (size, rank), (size // ring, rank % (size // ring)), (ring, rank // (size // ring))
         topology = Topology(*(Group(None, tuple(range(count)), place) for count, place in members))
         owned = span_indices(zigzag_spans(length, ring, topology.ring.rank)).chunk(size // ring)[topology.ulysses.rank]
-        spans, found = Spans(topology, segments).own(tile, tail), []
+        spans, found = Spans(topology, segments, zigzag([0, length], ring)).own(tile, tail), []
         for span in spans:
             tokens = [owned[each.tokens].tolist() for each in span.tiles]
-            places.append((span.place, tokens[0][0], tokens[-1][-1] + 1))
+            places.append((span.number, tokens[0][0], tokens[-1][-1] + 1))
             assert span.goes_on == (tokens[-1][-1] + 1 not in boundaries)
             assert not (span.goes_on and tail) or len(tokens[-1]) == min(tail, sum(map(len, tokens)))
             for each, positions in zip(span.tiles, tokens, strict=True):

@@ -40,14 +40,14 @@ def test_runs_are_not_overwritten_or_mixed(ranks, tmp_path):
     pool, state = ranks(2), tmp_path / "run/checkpoints/step-2/run_state.json"
     pool.run(run, flags(tmp_path, "run", "--save-every=2", steps=2))
     before, saved = metrics(tmp_path / "run"), json.loads(state.read_text())
-    assert saved["version"] == saved["first_version"] == 5
+    assert saved["version"] == saved["first_version"] == 6
     fails_everywhere(pool, "already holds a run", run, flags(tmp_path, "run"))
     fails_everywhere(pool, "--seed was 0 and is now 1", run, flags(tmp_path, "run", "--resume", "--seed=1"))
     fails_everywhere(pool, "already at step 2", run, flags(tmp_path, "run", "--resume", steps=1))
     (tmp_path / "data.jsonl").write_text('{"input_ids": [1, 2, 3]}')
     fails_everywhere(pool, "checksum of --data", run, flags(tmp_path, "run", "--resume"))
-    state.write_text(json.dumps({**saved, "version": 6}))
-    fails_everywhere(pool, "format version 6", run, flags(tmp_path, "run", "--resume"))
+    state.write_text(json.dumps({**saved, "version": 7}))
+    fails_everywhere(pool, "format version 7", run, flags(tmp_path, "run", "--resume"))
     shutil.rmtree(tmp_path / "run/checkpoints")
     fails_everywhere(pool, "finished run", run, flags(tmp_path, "run", "--resume"))
     assert metrics(tmp_path / "run") == before

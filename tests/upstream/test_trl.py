@@ -82,7 +82,8 @@ def test_a_trainer_gathers_over_all_ranks_only_inside_a_rollout(trainer_class):
     ("trainer_class", "names"),
     [
         (trl.GRPOTrainer, ["reward_funcs", "_metrics", "_pending_metrics", "environments", "_environment_pool"]),
-        (trl.RLOOTrainer, ["reward_funcs", "_metrics"]),
+        (trl.GRPOTrainer, ["_step", "loss_type", "top_entropy_quantile", "_entropy_bonus_enabled", "aux_loss_enabled"]),
+        (trl.RLOOTrainer, ["reward_funcs", "_metrics", "_step", "num_iterations", "aux_loss_enabled"]),
         (trl.DistillationTrainer, ["_env_reward_types", "_forward_redirection", "environments", "_environment_pool"]),
     ],
 )
@@ -100,6 +101,12 @@ def test_recording_the_size_of_a_rollout_changes_no_config(tmp_path, name):
         plain = trl.GRPOConfig(tmp_path, bf16=False, **{name: 16})
     assert (upstream.given_rollout_size(config), upstream.given_rollout_size(plain)) == (name, None)
     assert config.to_dict() == plain.to_dict()
+
+
+@pytest.mark.parametrize("trainer_class", [trl.GRPOTrainer, trl.RLOOTrainer])
+def test_a_rollout_is_cut_into_micro_batches_after_one_last_permutation(trainer_class):
+    calls = re.findall(r"\w+_dict(?=\()", inspect.getsource(trainer_class._prepare_inputs))
+    assert calls == ["shuffle_sequence_dict", "permute_sequence_dict", "split_tensor_dict"]
 
 
 def test_a_changed_distillation_loss_is_refused():

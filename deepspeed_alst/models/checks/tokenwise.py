@@ -9,7 +9,7 @@ import functools
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -38,6 +38,8 @@ _ODD_TOKENS = slice(1, None, 2)
 _TOLERANCE = 1e-3
 _HALF_PRECISION_TOLERANCE = 0.1
 _JUMP_FACTOR = 8
+_LOSS_SCALE = -1024.0  # A power of two changes no rounding.
+_Result = TypeVar("_Result")
 
 
 class CheckResult(NamedTuple):
@@ -73,20 +75,52 @@ def check_token_wise(model: PreTrainedModel, forward: Callable[..., Any], make_a
     return CheckResult(mixer_obstacle=mixer_obstacle, draws_random=operators.drew_random)
 
 
+def has_linear_backward(
+    model: PreTrainedModel, forward: Callable[..., Any], make_arguments: MakeArguments, inside_mixers: bool
+) -> bool:
+    """Tells whether backward is linear in the gradient, as it is unless a hook or a function clips or normalizes one.
+
+    Only then may the gradients of a token's copies be added before they pass through the model.
+    """
+    make_runner = functools.partial(TrialRunner, model, forward, make_arguments, WithoutRandomness())
+    return _run_trial(model, make_runner, inside_mixers, _gradient_scales)
+
+
 def _find_culprit(model: PreTrainedModel, make_runner: Callable[[], TrialRunner], inside_mixers: bool) -> str | None:
     """Returns the code that mixes tokens, worded as the subject of a sentence, or None if there is none."""
+
+    def compare_twice(runner: TrialRunner) -> str | None:
+        if _compare_with_halves(runner, seed=0) is None:
+            return None
+        # A hook may act on its first call only, and rounding may tip a choice. A real fault shows on other tokens too.
+        return _compare_with_halves(runner, seed=1)
+
+    return _run_trial(model, make_runner, inside_mixers, compare_twice)
+
+
+def _run_trial(
+    model: PreTrainedModel,
+    make_runner: Callable[[], TrialRunner],
+    inside_mixers: bool,
+    trial: Callable[[TrialRunner], _Result],
+) -> _Result:
+    """Returns the result of `trial` on stand-in weights, in fp32 if the model can run in that."""
     weight = next(model.get_input_embeddings().parameters())
     try:
-        return _find_culprit_in_precision(make_runner(), inside_mixers, torch.float32, autocast_to=None)
+        return _run_in_precision(trial, make_runner(), inside_mixers, torch.float32, autocast_to=None)
     except torch.OutOfMemoryError:
         raise
     except Exception:  # Some code works only in the precision that it trains in. Any other error will come again.
-        return _find_culprit_in_precision(make_runner(), inside_mixers, weight.dtype, autocast_dtype(weight.device))
+        return _run_in_precision(trial, make_runner(), inside_mixers, weight.dtype, autocast_dtype(weight.device))
 
 
-def _find_culprit_in_precision(
-    runner: TrialRunner, inside_mixers: bool, dtype: torch.dtype, autocast_to: torch.dtype | None
-) -> str | None:
+def _run_in_precision(
+    trial: Callable[[TrialRunner], _Result],
+    runner: TrialRunner,
+    inside_mixers: bool,
+    dtype: torch.dtype,
+    autocast_to: torch.dtype | None,
+) -> _Result:
     is_grad_enabled = torch.is_grad_enabled()  # Leaving inference mode would turn gradients on.
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
@@ -99,10 +133,18 @@ def _find_culprit_in_precision(
         stack.enter_context(without_tf32())
         stack.enter_context(unrecorded())
         stack.enter_context(warnings.catch_warnings(action="ignore"))
-        if _compare_with_halves(runner, seed=0) is None:
-            return None
-        # A hook may act on its first call only, and rounding may tip a choice. A real fault shows on other tokens too.
-        return _compare_with_halves(runner, seed=1)
+        return trial(runner)
+
+
+def _gradient_scales(runner: TrialRunner) -> bool:
+    """Tells whether a loss that is many times as large, with the other sign, has just so large a gradient."""
+    ids, positions = _random_ids(runner, seed=0), torch.arange(_TOKENS)
+    plain = runner.run(ids, positions, backward_from=slice(None))
+    scaled = runner.run(ids, positions, backward_from=slice(None), loss_scale=_LOSS_SCALE)
+    if plain.embedding_gradient is None or scaled.embedding_gradient is None:
+        return True
+    error = worst_token_error(scaled.embedding_gradient / _LOSS_SCALE, plain.embedding_gradient)
+    return error <= _allowed_error(plain, earlier_error=0.0)
 
 
 def _compare_with_halves(runner: TrialRunner, seed: int) -> str | None:

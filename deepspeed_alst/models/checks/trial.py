@@ -58,7 +58,7 @@ class TrialRunner:
         self._has_called_loss_function = True
         return torch.zeros((), device=self.device)
 
-    def run(self, ids: Tensor, positions: Tensor, backward_from: slice | None) -> TrialResult:
+    def run(self, ids: Tensor, positions: Tensor, backward_from: slice | None, loss_scale: float = 1.0) -> TrialResult:
         """Runs the model on `[tokens]` ids and positions, then backward from the logits at `backward_from`."""
         ids = ids[None].to(self.device)
         positions = positions[None].to(self.device)
@@ -77,7 +77,7 @@ class TrialRunner:
             gradient = None
             if backward_from is not None and recorder.embedding_probes and logits.requires_grad:
                 column_weights = torch.arange(logits.shape[1], device=self.device).sin()
-                objective = (logits[backward_from] * column_weights).sum()
+                objective = (logits[backward_from] * column_weights).sum() * loss_scale
                 (batch_gradient,) = torch.autograd.grad(objective, recorder.embedding_probes[0])
                 gradient = batch_gradient[0]
         return TrialResult(

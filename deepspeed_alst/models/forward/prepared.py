@@ -4,6 +4,7 @@
 """
 
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from deepspeed_alst.activations.plan import Plan
+from deepspeed_alst.batch.balance import BLOCK_COST_ON_CPU, BLOCK_COST_ON_GPU
+from deepspeed_alst.batch.forest import Forest
+from deepspeed_alst.batch.layout import Layout
 from deepspeed_alst.kernels.table import KernelChoice
 from deepspeed_alst.models.checks.tokenwise import CheckResult
 from deepspeed_alst.models.forward.interfaces import PassGuard, Planner
@@ -19,12 +23,14 @@ from deepspeed_alst.models.forward.model_checks import ModelChecks
 from deepspeed_alst.models.forward.model_patch import attach_patch, patch_of, replace_methods
 from deepspeed_alst.models.forward.peers import Peers, RankReport
 from deepspeed_alst.models.forward.sharded_pass import ShardedPass
+from deepspeed_alst.models.forward.sharing import PrefixSharing
 from deepspeed_alst.models.forward.wrapper import average_input_gradient, multiply_output_gradients, refresh_wrapper
 from deepspeed_alst.models.inputs import ShardedInputs
 from deepspeed_alst.models.queries import QUERY, TeacherQuery
 from deepspeed_alst.models.state import ModelState
 from deepspeed_alst.models.structure.parts import language_model
 from deepspeed_alst.models.vision.media import PIXELS
+from deepspeed_alst.models.whole_batch import WholeBatch
 from deepspeed_alst.parallel.collectives import gather_or_raise
 from deepspeed_alst.parallel.groups import Topology
 from deepspeed_alst.parallel.mpu import Mpu
@@ -63,6 +69,7 @@ class PreparedModel:
             self._own_forward = earlier._own_forward
             self._own_generate = earlier._own_generate
         self._checks = ModelChecks(model, self._own_forward)
+        self._sharing = PrefixSharing(logs=mpu.world.rank == 0)
         attach_patch(model, self)
 
     @property
@@ -126,10 +133,12 @@ class PreparedModel:
         peers = self._peers(topology, is_training)
 
         with peers.telling_other_replicas_of_errors():
-            # 1. Each rank takes its shard and checks the model. Nothing here communicates unless it fails.
+            # 1. Each rank checks the batch and the model, and takes its shard. Nothing communicates unless it fails.
             with peers.sharing_errors():
-                inputs = self._take_shard(call, parameter_names, topology)
-                check_result = self._check_model(inputs)
+                batch = self._read_batch(call, parameter_names)
+                check_result, forest = self._check_model_and_find_copies(batch)
+                layout = Layout(batch.documents, topology, forest, self._block_cost(batch.device))
+                inputs = ShardedInputs(self.model, batch, layout, self.mpu.settings.loss_reduction)
                 report = self._report(inputs, check_result, has_backward)
 
             # 2. The ranks make sure that they have the same batch, and learn each other's reports.
@@ -170,17 +179,25 @@ class PreparedModel:
             blank_report=RankReport(gathers_mixers=False, has_media=False, plan_request=self.planner.request(None)),
         )
 
-    def _take_shard(self, call: dict[str, Any], parameter_names: set[str], topology: Topology) -> ShardedInputs:
+    def _read_batch(self, call: dict[str, Any], parameter_names: set[str]) -> WholeBatch:
         if _has_cache(call):
             raise ValueError("A key-value cache cannot be used in training. Call model.eval() first, or drop it.")
         if torch.is_grad_enabled():
             self.guard.before()
-        return ShardedInputs(self.model, self.state, call, parameter_names, topology, self.mpu.settings)
+        return WholeBatch(self.model, self.state, call, parameter_names, self.mpu.settings)
 
-    def _check_model(self, inputs: ShardedInputs) -> CheckResult:
+    def _check_model_and_find_copies(self, batch: WholeBatch) -> tuple[CheckResult, Forest | None]:
         # The checks run backward through the unsharded decoder, which its hook would otherwise refuse.
         with patch_attribute(self, "_is_sharding", True):
-            return self._checks.run(inputs, self.mpu.settings.size)
+            result = self._checks.run(batch, self.mpu.settings.size)
+            if not self.mpu.settings.share_prefixes:
+                return result, None
+            return result, self._sharing.find(batch, lambda: self._checks.obstacle_to_sharing(batch, result))
+
+    def _block_cost(self, device: torch.device) -> float:
+        if not self.state.balances_ring:
+            return math.inf
+        return BLOCK_COST_ON_CPU if device.type == "cpu" else BLOCK_COST_ON_GPU
 
     def _report(self, inputs: ShardedInputs, check_result: CheckResult, has_backward: bool) -> RankReport:
         if has_backward:

@@ -55,7 +55,7 @@ class ShardedPass:
         self._layout = layout
         self._parts = inputs.findings.parts
         sequence = ShardedSequence(
-            layout.topology, layout.segments, state.kernels, plan.tiling.head_chunks, inputs.two_way
+            layout.topology, layout.segments, state.kernels, plan.tiling.head_chunks, inputs.two_way, layout.ring_spans
         )
         self._context = PassContext(settings, layout, sequence, inputs.findings, state, plan, draws_random)
         self._tiler = Tiler(self._context, inputs.device)

@@ -2,6 +2,7 @@
 
 import functools
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,8 +10,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from deepspeed_alst.activations.plan import Tiling
+from deepspeed_alst.batch.documents import IGNORE
 from deepspeed_alst.devices import accumulation_dtype
-from deepspeed_alst.loss.head import Head, PerToken
+from deepspeed_alst.loss.head import Head, PerToken, Teacher
 from deepspeed_alst.models.heads.base import ShardedHead
 from deepspeed_alst.models.heads.logits import DeferredLogits
 from deepspeed_alst.models.inputs import ShardedInputs
@@ -54,7 +56,8 @@ class LanguageModelHead(ShardedHead):
         self._deferral.enter_context(patch_call(self._module, DeferredLogits))
         arguments = dict(self._inputs.kwargs)
         if self._wants_loss:
-            arguments["labels"] = self._labels.targets[None]
+            # Any labels make the model call its loss function, and ours has the real ones.
+            arguments["labels"] = torch.full((1, self._inputs.layout.shard_length), IGNORE)
         return arguments
 
     def finish(self, fields: dict[str, Any]) -> None:
@@ -66,7 +69,7 @@ class LanguageModelHead(ShardedHead):
             )
         query = self._inputs.query
         if isinstance(query, TeacherQuery):
-            query.answer = self._tiled_head(deferred).as_teacher(deferred.hidden.squeeze(0))
+            query.answer = self._tiled_head(deferred).as_teacher(deferred.hidden.squeeze(0), self._inputs.layout)
             fields["logits"] = deferred.hidden.new_empty(0)
         elif isinstance(query, TokenQuery):
             fields["logits"] = self._answer(deferred, query)
@@ -89,7 +92,9 @@ class LanguageModelHead(ShardedHead):
         """Stands in for the model's `loss_function`, and returns the whole batch's loss on every rank."""
         self._deferral.close()
         labels = self._labels
-        self.local_result = self._tiled_head(logits).loss(logits.hidden.squeeze(0), labels.targets, labels.weights)
+        self.local_result = self._tiled_head(logits).loss(
+            self._predicting_states(logits), labels.targets, labels.weights
+        )
         total = sum_across(self.local_result, self._inputs.layout.topology.sequence)
         return total / torch.as_tensor(labels.divisor).to(total).reshape(())
 
@@ -98,10 +103,29 @@ class LanguageModelHead(ShardedHead):
         function = query.function
         if query.may_fail:
             function = functools.partial(_call_and_record_errors, function, self._errors)
-        hidden = deferred.hidden.squeeze(0)
-        local_results = self._tiled_head(deferred).per_token(function, hidden, self._labels.targets, query.teacher)
+        layout, labels = self._inputs.layout, self._labels
+        teacher = query.teacher and self._aligned(query.teacher)
+        hidden = self._predicting_states(deferred)
+        local_results = self._tiled_head(deferred).per_token(function, hidden, labels.targets, teacher)
         self.local_result = local_results.detach().sum()
-        return self._inputs.layout.unshard(local_results)
+        by_slot = local_results[labels.predictions.to(hidden.device)]
+        results = assemble(by_slot, labels.own_slots, layout.real.numel(), layout.topology.sequence)
+        return results.view(*layout.real.shape, local_results.shape[1])
+
+    def _predicting_states(self, deferred: DeferredLogits) -> Tensor:
+        """Returns the last hidden state for each of this rank's predictions, `[predictions, width]`."""
+        hidden, rows = deferred.hidden.squeeze(0), self._labels.rows
+        return hidden if rows is None else hidden[rows.to(hidden.device)]
+
+    def _aligned(self, teacher: Teacher) -> Teacher:
+        """Returns the teacher with a hidden state for each of this rank's predictions. This may be a collective."""
+        layout, labels = self._inputs.layout, self._labels
+        if not layout.copies and not teacher.layout.copies and layout.ring_spans == teacher.layout.ring_spans:
+            return teacher
+        by_slot = teacher.layout.send_to(layout, teacher.hidden, labels.labelled_slots)
+        hidden = by_slot.new_zeros(len(labels.targets), by_slot.shape[1])
+        hidden[labels.predictions.to(hidden.device)] = by_slot
+        return replace(teacher, hidden=hidden)
 
     def _whole_logits(self, deferred: DeferredLogits) -> Tensor:
         """Returns the logits of the whole batch's kept tokens, `[batch, kept, vocabulary]`."""
@@ -109,7 +133,12 @@ class LanguageModelHead(ShardedHead):
         slots = layout.all_slots() if self._inputs.kept_slots is None else self._inputs.kept_slots
         rows_in_shard, places_in_result = layout.find(slots.flatten())
         hidden = deferred.hidden.squeeze(0)
-        local_logits = self._tiled_head(deferred).logits(hidden[rows_in_shard.to(hidden.device)])
+        if layout.copies:
+            distinct_rows, copy_of = rows_in_shard.unique(return_inverse=True)
+            local_logits = self._tiled_head(deferred).logits(hidden[distinct_rows.to(hidden.device)])
+            local_logits = local_logits[copy_of.to(hidden.device)]
+        else:
+            local_logits = self._tiled_head(deferred).logits(hidden[rows_in_shard.to(hidden.device)])
         logits = assemble(local_logits, places_in_result, slots.numel(), layout.topology.sequence)
         return logits.view(*slots.shape, local_logits.shape[1])
 

@@ -101,7 +101,8 @@ class MixerSite(Site):
         keeps_graphs: bool = False,
         rng: RngState | None = None,
     ) -> TiledMixer:
-        spans = context.shared(Spans, lambda: Spans(context.layout.topology, context.layout.segments))
+        layout = context.layout
+        spans = context.shared(Spans, lambda: Spans(layout.topology, layout.segments, layout.ring_spans))
         return TiledMixer(
             self._on_tile,
             self.module,

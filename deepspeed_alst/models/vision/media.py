@@ -126,9 +126,11 @@ class Media:
         for name, entries in self.per_item.items():
             entries = entries[as_slice(items)]
             arguments[name] = entries.to(device) if isinstance(entries, Tensor) else entries
+        return self.pixels_of(items).to(device), {**arguments, **self.options}
+
+    def pixels_of(self, items: range) -> Tensor:
         start = self.edges[items.start]
-        pixels = self.pixels.narrow(self.dim, start, self.edges[items.stop] - start)
-        return pixels.to(device), {**arguments, **self.options}
+        return self.pixels.narrow(self.dim, start, self.edges[items.stop] - start)
 
 
 def item_dim(argument_names: Iterable[str]) -> int:

@@ -6,7 +6,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import deepspeed.comm as dist
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
@@ -17,7 +16,7 @@ from deepspeed_alst.models.intercept.positions import without_own_checkpointing
 from deepspeed_alst.models.vision.features import FeatureFormat, stack_features
 from deepspeed_alst.models.vision.media import Media
 from deepspeed_alst.models.vision.tower import Tower
-from deepspeed_alst.parallel.collectives import gather_objects
+from deepspeed_alst.parallel.collectives import exchange_rows, gather_objects
 from deepspeed_alst.parallel.groups import Group
 from deepspeed_alst.tiling.gradients import GradientSums, in_order
 from deepspeed_alst.tiling.rerun import ModuleState, RngState
@@ -37,6 +36,7 @@ class _FeatureExchange:
     send_order: Tensor  # This permutation sorts the rank's features by the rank that they go to.
     send_counts: list[int]
     receive_counts: list[int]
+    receive_order: Tensor | None  # Trees change the order of tokens. This permutation sorts what arrives by its rows.
 
     @classmethod
     def between(cls, layout: Layout, slots: Tensor, counts: Sequence[int], device: torch.device) -> "_FeatureExchange":
@@ -44,7 +44,9 @@ class _FeatureExchange:
         group = layout.topology.sequence
         destinations_by_rank = layout.owners(slots).split(list(counts))
         own_destinations = destinations_by_rank[group.rank]
+        rows, _ = layout.find(slots)
         return cls(
+            receive_order=rows.argsort().to(device) if layout.copies else None,
             group=group,
             send_order=own_destinations.argsort(stable=True).to(device),
             send_counts=own_destinations.bincount(minlength=group.size).tolist(),
@@ -53,11 +55,14 @@ class _FeatureExchange:
 
     def send(self, sorted_features: Tensor) -> Tensor:
         """Takes this rank's features in `send_order`, and returns the features of its shard's tokens."""
-        return _all_to_all(sorted_features, self.send_counts, self.receive_counts, self.group)
+        received = exchange_rows(sorted_features, self.send_counts, self.receive_counts, self.group)
+        return received if self.receive_order is None else received[self.receive_order]
 
     def send_back(self, grad: Tensor) -> Tensor:
         """Takes the gradient of what `send` returned, and returns that of this rank's features, unsorted."""
-        sorted_grad = _all_to_all(grad.contiguous(), self.receive_counts, self.send_counts, self.group)
+        if self.receive_order is not None:
+            grad = grad[self.receive_order.argsort()]
+        sorted_grad = exchange_rows(grad.contiguous(), self.receive_counts, self.send_counts, self.group)
         return sorted_grad[self.send_order.argsort()]
 
 
@@ -240,14 +245,6 @@ def _error_in(reports: Sequence[_EncodingReport], modality: str, placeholders: i
             f"{feature_count}. Pass the processor's batch whole, and truncate no {modality}."
         )
     return None
-
-
-def _all_to_all(rows: Tensor, send_counts: list[int], receive_counts: list[int], group: Group) -> Tensor:
-    if group.size == 1:
-        return rows
-    received = rows.new_empty(sum(receive_counts), *rows.shape[1:])
-    dist.all_to_all_single(received, rows, receive_counts, send_counts, group=group.handle)
-    return received
 
 
 class _Encode(torch.autograd.Function):

@@ -45,7 +45,14 @@ class LayerCosts:
     """
 
     def __init__(
-        self, layer: LayerProfile, settings: Settings, length: int, documents: int, itemsize: int, on_cpu: bool
+        self,
+        layer: LayerProfile,
+        settings: Settings,
+        length: int,
+        documents: int,
+        itemsize: int,
+        on_cpu: bool,
+        extra_spans: int = 0,
     ) -> None:
         self._layer = layer
         self._settings = settings
@@ -53,7 +60,9 @@ class LayerCosts:
         self._on_cpu = on_cpu
         self._shard = length // settings.size
         self._attention = [AttentionCosts(shape, settings, length, documents) for shape in layer.attention]
-        self._mixers = [MixerCosts(mixer, settings, length, layer.hidden_bytes, itemsize) for mixer in layer.mixers]
+        self._mixers = [
+            MixerCosts(mixer, settings, length, layer.hidden_bytes, itemsize, extra_spans) for mixer in layer.mixers
+        ]
         has_usual_points = [type(point) for point in layer.exchange_points] in _USUAL_POINTS
         self._uses_bounds = layer.runs_in_tiles and not has_usual_points
 
@@ -256,8 +265,8 @@ class LayerCosts:
             work.backward.add(call.backward())
         for mixer in self._mixers:
             forward, backward = mixer.forward(tile), mixer.backward(tile)
-            # Where a document spans ranks, the scans run once more in each direction. The GEMMs do not.
-            if mixer.is_sharded and self._settings.size > 1:
+            # Where a state passes between spans, the scans run once more in each direction. The GEMMs do not.
+            if mixer.is_sharded and mixer.exchanges_states:
                 work.forward.add(forward.without_products(self._itemsize))
                 work.backward.add(backward.without_products(self._itemsize))
             work.forward.add(forward)

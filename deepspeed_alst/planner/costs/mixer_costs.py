@@ -15,12 +15,15 @@ class MixerCosts:
     """
 
     def __init__(
-        self, mixer: MixerProfile, settings: Settings, length: int, hidden_bytes: float, itemsize: int
+        self, mixer: MixerProfile, settings: Settings, length: int, hidden_bytes: float, itemsize: int, extra_spans: int
     ) -> None:
         self.profile = mixer.tile
         self.is_sharded = mixer.is_sharded
         self._state_bytes = mixer.state_bytes
         self._settings = settings
+        self._extra_spans = extra_spans
+        self._spans = chunks_per_rank(settings) + extra_spans
+        self.exchanges_states = settings.size > 1 or extra_spans > 0
         self._length = length
         self._shard = length // settings.size
         self._itemsize = itemsize
@@ -36,11 +39,11 @@ class MixerCosts:
             short_tiles = 3
         else:
             short_tiles = 1
-        return math.ceil(self._shard / tile) + short_tiles
+        return math.ceil(self._shard / tile) + short_tiles + 2 * self._extra_spans
 
     def states(self, tile: int) -> float:
-        """Returns the size of what backward needs beside the output: each tile's state, and each chunk's transition."""
-        transitions = chunks_per_rank(self._settings) if self._settings.size > 1 else 0
+        """Returns the size of what backward needs beside the output: each tile's state, and each span's transition."""
+        transitions = self._spans if self.exchanges_states else 0
         return (self.tile_count(tile) + transitions) * self._state_bytes
 
     def held(self, tile: int, reruns: bool) -> float:
@@ -67,9 +70,9 @@ class MixerCosts:
     def tile_peak(self, tile: int, keeps_products: bool) -> float:
         """Returns the most that a sharded mixer takes while it works on one tile. See `Tiling` for `keeps_products`."""
         peak = self.profile.peak(tile) + 4 * self._state_bytes
-        if self._settings.size > 1:
+        if self.exchanges_states:
             # All ranks' summaries are gathered. A transition is at most as large as a state.
-            peak += 4 * self._settings.size * chunks_per_rank(self._settings) * self._state_bytes
+            peak += 4 * self._settings.size * self._spans * self._state_bytes
             if keeps_products:
                 peak += self.profile.projected(self._shard - tile)
         return peak

@@ -28,6 +28,8 @@ class Workload:
     head_work: HeadWork = HeadWork.LOSS
     extra_bytes: float = 0  # These are held from the head on, such as whole logits or a teacher's states.
     documents: int = 1
+    copies: int = 0  # The routers' statistics count these further tokens, which shared prefixes stand for.
+    extra_spans: int = 0  # A rank's mixers run in so many more spans than on one plain document.
 
 
 class MemoryUse(NamedTuple):
@@ -80,7 +82,9 @@ class PassCosts:
         self._length = max(math.ceil(workload.tokens / chunks), 1) * chunks  # A batch is padded to equal chunks.
         self._shard = self._length // settings.size
         by_kind = {
-            layer: LayerCosts(layer, settings, self._length, workload.documents, profile.itemsize, self._on_cpu)
+            layer: LayerCosts(
+                layer, settings, self._length, workload.documents, profile.itemsize, self._on_cpu, workload.extra_spans
+            )
             for layer in dict.fromkeys(profile.layers)
         }
         self.layers = [by_kind[layer] for layer in profile.layers]
@@ -214,7 +218,7 @@ class PassCosts:
         fp32_ratio = FP32_BYTES / itemsize
         shared = profile.shared(self._shard) + self._shard * 2 * _INT64_BYTES  # with the token ids and their positions
 
-        held = shared + profile.router_loss(self._length) + workload.extra_bytes
+        held = shared + profile.router_loss(self._length + workload.copies) + workload.extra_bytes
         # The last norm keeps its input, or without tiles its fp32 copies too.
         held += hidden if self._settings.tiled_mlp else hidden * (2 + fp32_ratio)
         norm_tile = 3 * fp32_ratio * hidden * self.layers[-1].tile(tiling) / self._shard

@@ -1,29 +1,44 @@
 """Counts FLOPs for model FLOPs utilization (MFU), as the PaLM paper (arXiv 2204.02311) defines it."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
+from deepspeed_alst.attention.call import MaskSpec
 from deepspeed_alst.planner.costs.attention_costs import visible_pairs
 from deepspeed_alst.planner.measuring.profile import HeadWork, ModelProfile
 
 
-def model_flops(profile: ModelProfile, lengths: Sequence[int]) -> float:
-    """Returns the FLOPs of the decoder's and the head's forward and backward pass on documents of these lengths.
+@dataclass(frozen=True)
+class ModelFlops:
+    """`ModelFlops` count the decoder's and the head's forward and backward pass. Recomputed work does not count.
 
-    Recomputed work does not count.
+    `per_pair` has the FLOPs of one pair of a query and a key, summed over the layers with each kind of mask.
     """
-    tiles = profile.layer_tiles()
-    if profile.head:
-        tiles.append(profile.head.tiles[HeadWork.LOSS])
-    per_token = 0.0
-    for tile in tiles:
-        per_token += sum(tile.forward.per_token.flops.values()) + sum(tile.backward.per_token.flops.values())
-    total = per_token * sum(lengths)
 
-    documents_by_length = Counter(lengths)
-    calls_by_shape = Counter(shape for layer in profile.layers for shape in layer.attention)
-    for shape, calls in calls_by_shape.items():
-        pairs = sum(count * visible_pairs(shape.mask, length) for length, count in documents_by_length.items())
-        # Forward has two products for each pair of a query and a key, and backward twice as many.
-        total += calls * 3 * 2 * pairs * shape.heads * (shape.problem.key_dim + shape.problem.value_dim)
-    return total
+    per_token: float
+    per_pair: Mapping[MaskSpec, float] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, profile: ModelProfile) -> "ModelFlops":
+        tiles = profile.layer_tiles()
+        if profile.head:
+            tiles.append(profile.head.tiles[HeadWork.LOSS])
+        per_token = 0.0
+        for tile in tiles:
+            per_token += sum(tile.forward.per_token.flops.values()) + sum(tile.backward.per_token.flops.values())
+        per_pair: Counter[MaskSpec] = Counter()
+        for layer in profile.layers:
+            for shape in layer.attention:
+                # Forward has two products for each pair, and backward twice as many.
+                mask = MaskSpec(shape.mask.window, shape.mask.chunk)
+                per_pair[mask] += 3 * 2 * shape.heads * (shape.problem.key_dim + shape.problem.value_dim)
+        return cls(per_token, per_pair)
+
+    def __call__(self, lengths: Sequence[int], shared: Sequence[int] = ()) -> float:
+        """Returns the FLOPs for documents of these `lengths`, without those of their `shared` first tokens."""
+        return sum(map(self._of_document, lengths)) - sum(map(self._of_document, shared))
+
+    def _of_document(self, length: int) -> float:
+        attention = sum(flops * visible_pairs(mask, length) for mask, flops in self.per_pair.items())
+        return self.per_token * length + attention

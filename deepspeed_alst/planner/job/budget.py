@@ -12,15 +12,14 @@ from torch import Tensor, nn
 
 from deepspeed_alst.activations.plan import Plan, Tiling, TowerMemory, TowerPlan
 from deepspeed_alst.config import SECTION
-from deepspeed_alst.loss.logprobs import Logprobs
 from deepspeed_alst.models.forward.prepared import prepared_of
 from deepspeed_alst.models.inputs import ShardedInputs
-from deepspeed_alst.models.queries import TokenQuery
-from deepspeed_alst.models.structure.parts import HeadKind, find_parts, language_model
+from deepspeed_alst.models.structure.parts import find_parts, language_model
 from deepspeed_alst.parallel.groups import Group
 from deepspeed_alst.parallel.mpu import Mpu
 from deepspeed_alst.planner.costs.pass_costs import MemoryUse, Workload
 from deepspeed_alst.planner.costs.zero_states import ZeroStates
+from deepspeed_alst.planner.job.batch_needs import extra_spans, head_requirements, router_copies
 from deepspeed_alst.planner.job.free_memory import free_on_card, free_on_disk, free_on_host
 from deepspeed_alst.planner.job.live_model import LiveModel
 from deepspeed_alst.planner.job.messages import refusal, size_in_words
@@ -31,7 +30,7 @@ from deepspeed_alst.planner.measuring.profile import HeadWork
 from deepspeed_alst.planner.search.limits import Constraints, MemoryLimits
 from deepspeed_alst.planner.search.plan_search import FREE_SHARES, OFFLOAD_SHARE, SIZE_SHARE, PlanSearch, ample_plan
 from deepspeed_alst.planner.search.several_passes import EarlierPass, least_bytes, plan_beside
-from deepspeed_alst.upstream.deepspeed import engine_of, has_zero_hooks, whole_shape
+from deepspeed_alst.upstream.deepspeed import engine_of, has_zero_hooks
 
 _HOST_SHARE = 0.75  # CPU ranks take this share of the free memory, as their allocator holds on to much that is freed.
 _TOWER_SHARE = 0.125  # The vision encoder keeps its graph only if that takes at most this share of the budget.
@@ -70,9 +69,11 @@ class Budget:
             return Request().as_ints()
         self._live.refresh(inputs.findings)
         waiting = self._waiting.current()
-        head_work, extra_bytes = _head_requirements(inputs)
+        head_work, extra_bytes = head_requirements(inputs)
         requirements = PassRequirements(
             tokens=inputs.layout.length,
+            copies=router_copies(inputs),
+            extra_spans=extra_spans(inputs, self._mpu.settings),
             head_work=head_work,
             extra_bytes=extra_bytes,
             adds_between_layers=bool(inputs.media and inputs.tower and inputs.tower.adds_between_layers),
@@ -127,7 +128,13 @@ class Budget:
         # Under ZeRO-3 a rerun gathers weights, so replicas that did not compare their batches must have no reruns.
         reruns_match = group.size == self._mpu.world.size or not has_zero_hooks(self._model)
         return PlannedPass(
-            workload=Workload(requirements.tokens, HeadWork(requirements.head_work), requirements.extra_bytes),
+            workload=Workload(
+                tokens=requirements.tokens,
+                head_work=HeadWork(requirements.head_work),
+                extra_bytes=requirements.extra_bytes,
+                copies=requirements.copies,
+                extra_spans=requirements.extra_spans,
+            ),
             constraints=Constraints(may_rebuild=reruns_match and not requirements.adds_between_layers),
             draws_random=bool(requirements.draws_random),
             plan=self._plan,
@@ -226,8 +233,12 @@ class Budget:
         """Returns the search for one pass. Unless it is `exact`, the pass's sizes are rounded up."""
         workload, constraints = planned.workload, planned.constraints
         if not exact:
-            tokens = _rounded(workload.tokens, math.ceil)
-            workload = replace(workload, tokens=tokens, extra_bytes=_rounded(workload.extra_bytes, math.ceil))
+            workload = replace(
+                workload,
+                tokens=_rounded(workload.tokens, math.ceil),
+                extra_bytes=_rounded(workload.extra_bytes, math.ceil),
+                copies=_rounded(workload.copies, math.ceil),
+            )
         if has_run and planned.draws_random:  # Its masks are drawn, and a rerun must draw the same.
             constraints = constraints._replace(tiling=planned.plan.tiling)
         if has_run and workload.head_work is not HeadWork.LOSS:
@@ -292,23 +303,6 @@ class Budget:
             peak = f" The predicted peak is {size_in_words(use.peak)}." if use.peak else ""
             logger.info("Activations: %s.%s", text, peak)
         self._logged_plan = plan
-
-
-def _head_requirements(inputs: ShardedInputs) -> tuple[HeadWork, int]:
-    """Returns what the head computes, and the bytes that it takes beyond what was measured."""
-    parts, query = inputs.findings.parts, inputs.query
-    if isinstance(query, TokenQuery):
-        work = HeadWork.LOGPROBS if isinstance(query.function, Logprobs) else HeadWork.ANY_FUNCTION
-        teacher_bytes = query.teacher.hidden.nbytes if query.teacher else 0
-        return work, teacher_bytes
-    if parts.head_kind is HeadKind.LANGUAGE and not inputs.has_labels:  # Every rank gets the whole logits.
-        slots = inputs.layout.real if inputs.kept_slots is None else inputs.kept_slots
-        weight = next(parts.head.parameters())
-        return HeadWork.LOGPROBS, 3 * slots.numel() * max(whole_shape(weight)) * weight.itemsize
-    if parts.head_kind is HeadKind.NONE:  # Every rank gets the whole batch's hidden states, and their gradient.
-        weight = next(parts.decoder.parameters())
-        return HeadWork.LOSS, 3 * inputs.layout.real.numel() * whole_shape(weight)[-1] * weight.itemsize
-    return HeadWork.LOSS, 0
 
 
 def _rounded(value: float, direction: Callable[[float], int]) -> int:

@@ -24,6 +24,7 @@ from deepspeed_alst.planner.search.plan_search import PlanSearch
 from deepspeed_alst.upstream.deepspeed import whole_shape
 
 _MOST_SEARCHES = 512
+_TOKENS_PER_SPAN = 256
 
 
 class LiveModel:
@@ -72,7 +73,9 @@ class LiveModel:
     def generous_bound(self, workload: Workload) -> float:
         """Returns far more bytes than the pass can take. Where even these fit, the model need not be measured."""
         scores = 4096 * min(workload.tokens, 512)  # Attention without a fused kernel holds blocks of scores.
-        return workload.tokens * (self._most_bytes_per_token + scores) + 16 * self.weights.total + workload.extra_bytes
+        # A span of a mixer holds a few states, each of which is at most as large as the activations of some tokens.
+        tokens = workload.tokens + workload.copies + _TOKENS_PER_SPAN * workload.extra_spans
+        return tokens * (self._most_bytes_per_token + scores) + 16 * self.weights.total + workload.extra_bytes
 
     def search(self, workload: Workload, constraints: Constraints) -> PlanSearch:
         """Returns the search for this workload. All ranks of the group call this together.

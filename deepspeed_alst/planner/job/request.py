@@ -9,9 +9,11 @@ from deepspeed_alst.activations.plan import TowerMemory
 class PassRequirements(NamedTuple):
     """`PassRequirements` describe one rank's pass. The plan is made for the largest value of each field on any rank."""
 
-    tokens: int = 0
+    tokens: int = 0  # These are the distinct ones.
+    copies: int = 0  # These are the further tokens that shared prefixes stand for. Only routers' statistics see them.
+    extra_spans: int = 0  # The rank's mixers run in so many more spans than they would on one plain document.
     head_work: int = 0  # a `HeadWork`
-    extra_bytes: int = 0  # of whole logits, or of a teacher's states
+    extra_bytes: int = 0  # of whole logits, or of further hidden states for the head
     adds_between_layers: int = 0  # It is 1 if image features are added there. An input then cannot be rebuilt.
     draws_random: int = 0  # It is 1 if the model draws random numbers, as for dropout.
     waiting_tokens: int = 0  # of the earlier passes whose backward has not begun

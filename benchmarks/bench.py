@@ -15,6 +15,7 @@ from memory import memory, planner
 from planning import plan_command, planning
 from plot import draw
 from post_training import post_training
+from sharing import sharing
 from speed import one_card, speed
 from tokenizing import tokenizing
 from vision import vision
@@ -25,6 +26,7 @@ PARTS = {
     "speed": speed,
     "hybrid": hybrid,
     "post_training": post_training,
+    "sharing": sharing,
     "vision": vision,
     "one_card": one_card,
     "memory": memory,

@@ -46,7 +46,7 @@ class Meter(transformers.TrainerCallback):
 
     def on_log(self, args, state, control, logs, **kwargs):
         if not self.only_peak:
-            report({"seconds": self.seconds, "loss": logs["loss"]})
+            report({"seconds": self.seconds, "loss": logs["loss"], "grad_norm": logs["grad_norm"]})
         elif state.global_step == 2:
             report({"peaks": [self.peak.bytes]})
             sys.exit()
@@ -97,7 +97,47 @@ def constant_collator(tokens):
     return lambda rows: dict(batch)
 
 
+def trainer_with_a_shared_prompt(case, folder):
+    """Returns DPO or GRPO on the case's "prompt" tokens, with "answers" of "answer_length" tokens each.
+
+    The first step has a short prompt, so that warming up takes little time.
+    """
+    vocabulary = case["shape"]["vocab_size"]
+    tokenizer = word_tokenizer(vocabulary)
+    generator = torch.Generator().manual_seed(0)
+    prompt = torch.randint(2, vocabulary, (case["prompt"],), generator=generator).tolist()
+    answers = torch.randint(2, vocabulary, (case["answers"], case["answer_length"]), generator=generator).tolist()
+    rows = [{"prompt": tokenizer.decode(tokens)} for tokens in (prompt[:PROMPT], *[prompt] * 7)]
+    options = training_options(case)
+    if case["trainer"] == "DPO":
+        plain_class = trl.DPOTrainer
+        config = trl.DPOConfig(folder, max_length=None, train_sampling_strategy="sequential", **options)
+        arguments = {"ref_model": model_of(case, seed=1)}
+        chosen, rejected = (f" {tokenizer.decode(answer[:-1])} " for answer in answers)
+        rows = [{**row, "chosen": chosen, "rejected": rejected} for row in rows]
+    else:
+        plain_class = trl.GRPOTrainer
+        options["per_device_train_batch_size"] = len(answers)
+        config = trl.GRPOConfig(folder, num_generations=len(answers), shuffle_dataset=False, **options)
+        arguments = {"reward_funcs": lambda completion_ids, **columns: [ids[0] % 7 for ids in completion_ids]}
+    bases = (deepspeed_alst.SequenceParallelMixin, plain_class) if "section" in case else (plain_class,)
+    # The answers are given, so the step is the training pass alone.
+    trainer_class = type(
+        case["trainer"], bases, {"_generate_single_turn": lambda *args, **kwargs: (answers, None, None)}
+    )
+    return trainer_class(
+        model=model_of(case, seed=0),
+        args=config,
+        train_dataset=datasets.Dataset.from_list(rows),
+        processing_class=tokenizer,
+        callbacks=[Meter(case)],
+        **arguments,
+    )
+
+
 def trainer_of(case, folder):
+    if "prompt" in case:
+        return trainer_with_a_shared_prompt(case, folder)
     name = case["trainer"]
     vocabulary = case["shape"]["vocab_size"]
     tokenizer = word_tokenizer(vocabulary)

@@ -34,6 +34,7 @@ from tests.harness import (
 )
 from tests.kernels.test_kernels import MASKS, NAMES, WITH_SOFTCAP, check_attention
 from tests.models.test_hybrids import MODELS
+from tests.trees import answers_to_one_prompt
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no CUDA device")
 CUDA = torch.device("cuda")
@@ -115,7 +116,7 @@ def _update(family, stage, section):
     plain = build(config).bfloat16().float()
     model = copy.deepcopy(plain)
     start = weights(plain)
-    batches = [batch(2, 37), batch(documents=[9, 30, 4])]
+    batches = [batch(2, documents=[9, 30, 4]), answers_to_one_prompt(20, 3, 7)]
     with mock.patch.object(Ring, "_pass_on", through_host):
         zero = {"reduce_scatter": stage < 3}
         config = ds_config(2, stage, accumulate=2, zero=zero, top={"bf16": {"enabled": True}}, **section)

@@ -26,6 +26,7 @@ from tests.cuda.jobs import (
     train,
     with_sections,
 )
+from tests.trees import answers_to_one_prompt
 
 OFFLOAD = {"activation_offload": {"device": "auto"}}
 
@@ -65,6 +66,17 @@ def test_a_step_allocates_what_was_predicted(name, layers, tokens, config, lora,
     assert_predicted(record)
     assert record.before <= most_between_steps
     assert pinned == pytest.approx(record.predicted.host, rel=0.05, abs=GIB / 4)
+
+
+def _with_a_shared_prompt(name, layers):
+    model = on_card(real_config(name, num_hidden_layers=layers))
+    config = with_sections(sequence_parallel={"activation_checkpointing": True})
+    return train(model, config, [row(64), answers_to_one_prompt(128 * K, 16, K)])[-1]
+
+
+@pytest.mark.parametrize(("name", "layers"), [("Llama-8B", 8), ("gpt-oss-120b", 2)])
+def test_a_step_with_a_shared_prompt_allocates_what_was_predicted(name, layers):
+    assert_predicted(run_as_first_rank(_with_a_shared_prompt, name, layers))
 
 
 def _two_passes(lengths):

@@ -17,6 +17,7 @@ from deepspeed_alst.planner.measuring.ledger import Ledger
 from mock_h100.card import card
 from mock_h100.values import SMALL, Values
 from tests.cuda.jobs import GIB, README_CONFIG, K, on_card, row, run_as_first_rank, start_engine, with_sections
+from tests.trees import answers_to_one_prompt
 
 # These are numbers of weights in Llama-8B.
 LAYER_WEIGHTS = 218_103_808
@@ -122,6 +123,24 @@ def launches_of_a_layer(contender):
 def test_a_layer_of_one_tile_launches_fewer_kernels_than_the_peer_s():
     """A shard of 16,384 tokens is one tile. Both sides checkpoint each layer."""
     assert 0 < launches_of_a_layer("ours") < launches_of_a_layer("peer")
+
+
+def _launches_with_answers(answers):
+    """Returns the kernels that a layer launches in a pass on a prompt of 128K tokens, with 16K tokens of answers."""
+    launches = []
+    for layers in (1, 2):
+        model = on_card(real_config("Llama-8B", num_hidden_layers=layers))
+        with Values(SMALL):
+            deepspeed_alst.prepare(model, with_sections(sequence_parallel=CHECKPOINTS))
+            model(**answers_to_one_prompt(64, 2, 8)).loss.backward()
+            before = card().launches
+            model(**answers_to_one_prompt(128 * K, answers, 16 * K // answers)).loss.backward()
+        launches.append(card().launches - before)
+    return launches[1] - launches[0]
+
+
+def test_many_short_answers_launch_no_more_kernels_than_a_few():
+    assert 0 < run_as_first_rank(_launches_with_answers, 64) == run_as_first_rank(_launches_with_answers, 8)
 
 
 def _plans_of_cudnn():

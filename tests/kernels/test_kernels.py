@@ -23,6 +23,7 @@ from tests.harness import batch, ds_config, matches_oracle, tiny
 from tests.kernel_stand_ins import H100, band, card
 from tests.kernels.flash_stand_ins import PACKAGES, flash_2, flash_3, flash_4, older_flash_3
 from tests.kernels.torch_stand_ins import uncompiled_flex
+from tests.trees import answers_to_one_prompt
 
 LENGTHS = [9, 1, 2, 23, 3]
 MASKS = [MaskSpec(), MaskSpec(window=4), MaskSpec(window=11), MaskSpec(chunk=5)]
@@ -159,7 +160,7 @@ def test_fused_dropout_is_replayed():
 
 
 def _on_a_card(packages, section, family, expected):
-    batches = [batch(1, 37), batch(2, seed=1, documents=[3, 14, 2])]
+    batches = [batch(1, 37), batch(2, seed=1, documents=[3, 14, 2]), answers_to_one_prompt(17, 3, 2)]
     config = ds_config(2, 3, **section)
     if not section:
         config["sequence_parallel"] = {"size": 2}  # The planner then chooses the tiles.

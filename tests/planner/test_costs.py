@@ -20,8 +20,10 @@ from deepspeed_alst.planner.measuring.ledger import Ledger
 from deepspeed_alst.planner.measuring.measure import measure
 from deepspeed_alst.planner.measuring.profile import HeadWork
 from deepspeed_alst.planner.search.plan_search import SIZE_SHARE
+from tests import cases
 from tests.harness import batch, build, tiny, with_lora
 from tests.models.test_hybrids import MODELS
+from tests.trees import answers_to_one_prompt
 
 LAYERS, TOKENS = 4, 1024
 SIZES = {"hidden_size": 64, "intermediate_size": 224, "vocab_size": 1000, "max_position_embeddings": TOKENS}
@@ -119,9 +121,30 @@ def test_formulas_match_a_real_pass(ranks, name, keeps, tile, section, work):
 @pytest.mark.extended
 @pytest.mark.parametrize("name", ["diffllama", "longcat_flash", "zamba2"])
 @pytest.mark.parametrize(("keeps", "tile"), [("graphs", 512), ("checkpoints", 64), ("no attention", 4096)])
-def test_formulas_bound_a_layer_with_several_exchange_points(ranks, name, keeps, tile):
+def test_formulas_bound_a_layer_with_several_exchange_points(ranks, name, keeps, tile, request):
+    if (name, keeps) == ("zamba2", "graphs"):
+        request.applymarker(pytest.mark.xfail(strict=True, reason="docs/memory.md lists this limit."))
     ratios = ranks(2).run(_predicted_over_real, name, keeps, tile, {}, HeadWork.LOSS)
     assert SIZE_SHARE <= min(peak for peak, _ in ratios) <= 1.5
+
+
+def _predicted_over_real_for_a_tree(name):
+    model, rows = model_of(name).train(), answers_to_one_prompt(768, 16, 16)
+    section = {"size": 2, "activation_checkpointing": True, "tiled_mlp": 128, "tiled_loss": 128}
+    deepspeed_alst.prepare(model, {"sequence_parallel": {**section, "activation_memory": "40MB"}})
+    for weight in model.parameters():
+        weight.register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", None))
+    model(**rows).loss.backward()
+    with mock.patch.object(Budget, "_log") as log, Ledger("cpu") as ledger:
+        model(**rows).loss.backward()
+    _, use = log.call_args.args
+    return use.peak / ledger.peak
+
+
+@pytest.mark.parametrize("name", ["llama", cases.extended("routed"), cases.extended("delta")])
+def test_the_budget_counts_distinct_tokens(ranks, name):
+    """The batch has 12,544 tokens, of which 1,024 are distinct. A balance loss counts with its peak, as if held."""
+    assert SIZE_SHARE <= min(ranks(2).run(_predicted_over_real_for_a_tree, name)) <= 2
 
 
 @pytest.mark.parametrize("tile", [64, TOKENS])

@@ -28,7 +28,7 @@ class Workload:
     head_work: HeadWork = HeadWork.LOSS
     extra_bytes: float = 0  # These are held from the head on, such as whole logits or a teacher's states.
     documents: int = 1
-    copies: int = 0  # The routers' statistics count these further tokens, which shared prefixes stand for.
+    copies: int = 0  # So many copies of shared tokens get logits too, from a router or from an untiled head.
     extra_spans: int = 0  # A rank's mixers run in so many more spans than on one plain document.
 
 
@@ -230,7 +230,7 @@ class PassCosts:
             tied_gradient = itemsize * profile.head.tied_weights
             gradient_sums = gradient_sum_bytes(head)
             if tiling.loss is False:  # The whole logits are returned too.
-                held += (self._length + self._shard) * profile.head.vocabulary * itemsize
+                held += (self._length + workload.copies + self._shard) * profile.head.vocabulary * itemsize
             in_norm = head_peak + gradient_sums
             # The first layer's input and the head's own stay until forward ends.
             in_head = held + 3 * hidden + gradient_sums + head.peak(tile) + hidden * tile / self._shard

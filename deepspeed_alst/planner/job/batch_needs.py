@@ -29,10 +29,12 @@ def head_requirements(inputs: ShardedInputs) -> tuple[HeadWork, int]:
     return HeadWork.LOSS, _gathered_rows(inputs) * _hidden_bytes(inputs)
 
 
-def router_copies(inputs: ShardedInputs) -> int:
-    """Returns how many copies of shared tokens get router logits."""
-    wanted = any(getattr(config, "output_router_logits", False) for config in inputs.findings.parts.configs)
-    return inputs.layout.copies if inputs.kwargs.get("output_router_logits", wanted) else 0
+def copies_with_logits(inputs: ShardedInputs, settings: Settings) -> int:
+    """Returns how many copies of shared tokens get logits of their own, from a router or from an untiled head."""
+    in_config = any(getattr(config, "output_router_logits", False) for config in inputs.findings.parts.configs)
+    if inputs.kwargs.get("output_router_logits", in_config) or settings.tiled_loss is False:
+        return inputs.layout.copies
+    return 0
 
 
 def extra_spans(inputs: ShardedInputs, settings: Settings) -> int:

@@ -19,7 +19,7 @@ from deepspeed_alst.parallel.groups import Group
 from deepspeed_alst.parallel.mpu import Mpu
 from deepspeed_alst.planner.costs.pass_costs import MemoryUse, Workload
 from deepspeed_alst.planner.costs.zero_states import ZeroStates
-from deepspeed_alst.planner.job.batch_needs import extra_spans, head_requirements, router_copies
+from deepspeed_alst.planner.job.batch_needs import copies_with_logits, extra_spans, head_requirements
 from deepspeed_alst.planner.job.free_memory import free_on_card, free_on_disk, free_on_host
 from deepspeed_alst.planner.job.live_model import LiveModel
 from deepspeed_alst.planner.job.messages import refusal, size_in_words
@@ -72,7 +72,7 @@ class Budget:
         head_work, extra_bytes = head_requirements(inputs)
         requirements = PassRequirements(
             tokens=inputs.layout.length,
-            copies=router_copies(inputs),
+            copies=copies_with_logits(inputs, self._mpu.settings),
             extra_spans=extra_spans(inputs, self._mpu.settings),
             head_work=head_work,
             extra_bytes=extra_bytes,

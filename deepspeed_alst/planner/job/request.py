@@ -10,7 +10,7 @@ class PassRequirements(NamedTuple):
     """`PassRequirements` describe one rank's pass. The plan is made for the largest value of each field on any rank."""
 
     tokens: int = 0  # These are the distinct ones.
-    copies: int = 0  # These are the further tokens that shared prefixes stand for. Only routers' statistics see them.
+    copies: int = 0  # So many copies of shared tokens get logits too, from a router or from an untiled head.
     extra_spans: int = 0  # The rank's mixers run in so many more spans than they would on one plain document.
     head_work: int = 0  # a `HeadWork`
     extra_bytes: int = 0  # of whole logits, or of further hidden states for the head

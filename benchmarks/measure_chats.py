@@ -17,7 +17,7 @@ from deepspeed_alst.train.loop import train
 # Like a reasoning model's template, this one leaves out the thoughts of earlier answers. They end with the word w2.
 TEMPLATE = (
     "{% for m in messages %}{{ 'w3' if m.role == 'user' else 'w4' }} "
-    "{{ m.content if loop.last else m.content.split(' w2 ')[-1] }} w1 {% endfor %}"
+    "{{ m.content if loop.last else m.content.split(' w2 ')[-1] }} </s> {% endfor %}"
     "{% if add_generation_prompt %}w4 {% endif %}"
 )
 

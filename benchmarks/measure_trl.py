@@ -61,11 +61,12 @@ def model_of(case, seed):
 
 
 def word_tokenizer(vocabulary):
-    """Returns a tokenizer that maps the word "w7" to token 7."""
-    words = tokenizers.models.WordLevel({f"w{token}": token for token in range(vocabulary)}, "w0")
+    """Returns a tokenizer that maps the word "w7" to token 7. No word has a special token's spelling inside it."""
+    ids = {"<pad>": 0, "</s>": 1} | {f"w{token}": token for token in range(2, vocabulary)}
+    words = tokenizers.models.WordLevel(ids, "<pad>")
     core = tokenizers.Tokenizer(words)
     core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="w0", eos_token="w1")
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="</s>")
 
 
 def training_options(case):

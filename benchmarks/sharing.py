@@ -45,7 +45,7 @@ def _trainer(name, answers, rounds):
 
 
 def _chats():
-    job = {**BASE, "script": "measure_chats.py", "turns": 20, "turn_length": 200}
+    job = {**BASE, "script": "measure_chats.py", "length": 5120, "turns": 20, "turn_length": 200}
     epochs = {key: timed_steps({key: {**job, "section": section}}, 0)[key][0] for key, section in SECTIONS.items()}
     print_header("A 20-turn chat", "Tokens", "Rows", "Epoch, s", "Our speed")
     for key, epoch in epochs.items():

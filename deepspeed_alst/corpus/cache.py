@@ -127,29 +127,30 @@ def _write_rows(stream: _TokenStream, max_length: int, folder: Path) -> dict[str
     media_starts = np.ascontiguousarray(stream.media_index[:, MediaColumn.TOKEN_START])
     media_stops = np.ascontiguousarray(stream.media_index[:, MediaColumn.TOKEN_STOP])
 
-    records: list[list[TokenRange]] = []  # These are the pieces with labels, of each chat or other document.
+    bundles: list[Bundle] = []
     label_count = unlabelled = 0
-    for document, (start, stop) in enumerate(itertools.pairwise(edges)):
-        if document not in stream.followers:
-            records.append([])
-        for piece_start, piece_stop in _split_document(start, stop, max_length, media_starts, media_stops):
-            # Nothing predicts a piece's first token, so its label does not count.
-            count = int(np.count_nonzero(labels[piece_start + 1 : piece_stop] != IGNORE))
-            label_count += count
-            if count:
-                records[-1].append((piece_start, piece_stop))
-            else:
-                unlabelled += 1
-        is_chat_of_several = document in stream.followers or document + 1 in stream.followers
-        if not is_chat_of_several:
-            records += [[piece] for piece in records.pop()]
-    bundles = [bundle for pieces in records for bundle in bundled(pieces, ids, max_length)]
+    firsts = (document for document in range(len(edges)) if document not in stream.followers)
+    for first, after_last in itertools.pairwise(firsts):  # These are the documents of one chat, or one other document.
+        pieces = []
+        for start, stop in itertools.pairwise(edges[first : after_last + 1]):
+            for piece_start, piece_stop in _split_document(start, stop, max_length, media_starts, media_stops):
+                # Nothing predicts a piece's first token, so its label does not count.
+                count = int(np.count_nonzero(labels[piece_start + 1 : piece_stop] != IGNORE))
+                label_count += count
+                if count:
+                    pieces.append((piece_start, piece_stop))
+                else:
+                    unlabelled += 1
+        if after_last - first > 1:
+            bundles += bundled(pieces, ids, max_length)
+        else:
+            bundles += [Bundle(pieces=(piece,), shared=(0,)) for piece in pieces]
     rows = _pack(bundles, max_length)
 
     in_order = [bundle for row in rows for bundle in row]
-    sharing = [(shared, index > 0) for bundle in in_order for index, shared in enumerate(bundle.shared)]
+    sharing = ((shared, index > 0) for bundle in in_order for index, shared in enumerate(bundle.shared))
     np.save(folder / "pieces.npy", np.array([piece for bundle in in_order for piece in bundle.pieces], np.int64))
-    np.save(folder / "sharing.npy", np.array(sharing, np.int64))
+    np.save(folder / "sharing.npy", np.fromiter(sharing, np.dtype((np.int64, 2))))
     np.save(folder / "rows.npy", np.cumsum([0, *(sum(len(bundle.pieces) for bundle in row) for row in rows)]))
     np.save(folder / "lengths.npy", stream.lengths)
     return {

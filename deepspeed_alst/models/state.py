@@ -15,6 +15,7 @@ from deepspeed_alst.models.intercept.norms import FusedNorms
 from deepspeed_alst.models.structure.parts import find_parts
 from deepspeed_alst.upstream.deepspeed import is_zero_hook
 from deepspeed_alst.upstream.torch import global_hooks, hook_tables, modules_in, own_weights
+from deepspeed_alst.upstream.transformers import is_input_gradient_hook
 
 _Finding = TypeVar("_Finding")
 _MAX_CACHED_STATES = 16  # The cache needs a limit, as some programs make new hooks at every step.
@@ -104,4 +105,6 @@ def hooks_except_zero3(module: nn.Module) -> dict[int, Any]:
 
 
 def _state_of(module: nn.Module) -> Hashable:
-    return (type(module).forward, vars(module).get("forward"), module.training, *hooks_except_zero3(module))
+    # transformers adds one more such hook whenever its checkpointing is turned on, which TRL does after every rollout.
+    hooks = (None if is_input_gradient_hook(hook) else key for key, hook in hooks_except_zero3(module).items())
+    return (type(module).forward, vars(module).get("forward"), module.training, *dict.fromkeys(hooks))

@@ -17,6 +17,7 @@ from tests.harness import fails_everywhere
 from tests.integrations.test_trainer import assert_same_update
 from tests.integrations.trl_runs import (
     assert_trl_is_unchanged,
+    checks_of_the_model,
     classes_of,
     fit,
     most_logits_at_once,
@@ -197,6 +198,15 @@ def test_no_model_makes_more_than_a_tile_of_logits(ranks, models, tmp_path, name
 )
 def test_inexact_options_are_refused(ranks, models, tmp_path, stage, options, message):
     fails_everywhere(ranks(2), message, fit, "GRPO", models, tmp_path, True, stage, eval_strategy="no", **options)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["GRPO", *(pytest.param(name, marks=pytest.mark.extended) for name in ("RLOO", "GKD", "Distillation", "DPO"))],
+)
+def test_later_steps_do_not_check_the_model_again(ranks, models, tmp_path, name):
+    early, late = (ranks(2).run(checks_of_the_model, name, models, tmp_path, steps)[0] for steps in (2, 4))
+    assert 0 < early == late
 
 
 def extended_fault(name, stage, message, **options):

@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from deepspeed_alst import SequenceParallelMixin
 from deepspeed_alst.batch.layout import Layout
+from deepspeed_alst.models.forward import model_checks
 from deepspeed_alst.verifier.shrink import VOCABULARY
 from tests.harness import Shapes, build, tiny, watch_logits, weights
 from tests.integrations.test_trainer import Run, auto_config, update_since
@@ -233,6 +234,15 @@ def copies_in_training(name, models, folder, **options):
     with mock.patch("deepspeed_alst.models.forward.prepared.Layout", record):
         trainer.train()
     return shares
+
+
+@on_cpu_ranks
+def checks_of_the_model(name, models, folder, steps):
+    """Trains with the mixin, and returns how often any model was checked."""
+    trainer, _, _ = _build(name, models, folder, True, 2, eval_strategy="no", max_steps=steps)
+    with mock.patch.object(model_checks, "check_token_wise", side_effect=model_checks.check_token_wise) as check:
+        trainer.train()
+    return check.call_count
 
 
 @on_cpu_ranks

@@ -2,9 +2,10 @@
 
 Each archive was made on two CPU ranks, those of version 1 by commit 4fb5a15. It has a model, data, and for each run its
 config, its folder after step 2, and in `NAME-unbroken` the metrics of all five steps. The chats have weight decay, and
-rows and files that the two versions label differently. `tower_v1` trained a Qwen3.5 without its tower. The
-`dropout` runs have the default `sequence_parallel` section, and a model with dropout. The `adapted` runs have
-experts and overrides, for which versions 3 and 5 choose other adapters and another original length.
+rows and files that the two versions label differently. `tower_v1` trained a Qwen3.5 without its tower. The `dropout`
+runs have the default `sequence_parallel` section, and a model with dropout. The `adapted` runs have experts and
+overrides, for which versions 3 and 5 choose other adapters and another original length. The `trees` archives have chats
+of several documents and two replicas. In `ring_v5`, a ring trains packed documents with dropout.
 """
 
 import contextlib
@@ -24,6 +25,7 @@ RUNS = {
     "chats": ["--data=data", "--save-every=1"],
     "adapted": ["--data=data.jsonl", "--lora-rank=2", f"--config-overrides={json.dumps(YARN)}"],
     "whole": ["--data=data.jsonl"],
+    "long": ["--data=data.jsonl", "--max-length=384"],
 }
 
 
@@ -46,6 +48,9 @@ def _cases():
         ("dropout_v4", "whole", [False]),
         ("adapted_v3", "adapted", [False]),
         ("adapted_v5", "adapted", [True]),
+        ("ring_v5", "long", [True]),
+        ("trees_v5", "long", [False]),
+        ("trees_v6", "long", [True]),
     ]:
         for with_packed_data in (True, False):
             marks = [] if with_packed_data in ways else [pytest.mark.extended]

@@ -20,12 +20,14 @@ def keep_groups_together(trainer: Any) -> None:
     """Patches a GRPO or RLOO trainer to order its rollouts by prompt, if that changes no update."""
     if _has_dropout(trainer.model):  # Nothing would be shared, and the rows would get other masks.
         return
-    if trl.loss_is_a_sum_over_rows(trainer):
+    # Otherwise an epoch can end in a short step, after which TRL's count of micro-batches misses the steps' edges.
+    fewer, more = sorted([trainer.args.steps_per_generation, trainer.args.gradient_accumulation_steps])
+    if more % fewer == 0 and trl.loss_is_a_sum_over_rows(trainer):
         trl.reorder_rollouts(trainer, by_prompt)
     elif trainer.args.process_index == 0 and trainer.args.steps_per_generation > 1:
         logger.info(
-            "This loss depends on which rows share a micro-batch, so the answers to a prompt stay shuffled. To compute "
-            "each prompt once, put a whole rollout into one micro-batch: see docs/sharing.md."
+            "The answers to a prompt stay shuffled, as sorting them could change the update with these settings. "
+            "docs/sharing.md says how to have each prompt computed once."
         )
 
 

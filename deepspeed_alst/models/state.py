@@ -18,14 +18,16 @@ from deepspeed_alst.upstream.torch import global_hooks, hook_tables, modules_in,
 from deepspeed_alst.upstream.transformers import is_input_gradient_hook
 
 _Finding = TypeVar("_Finding")
+# A schedule may turn dropout on by setting one of these attributes.
+_NOISE_RATES = ("p", "dropout", "attention_dropout", "jitter_noise")
 _MAX_CACHED_STATES = 16  # The cache needs a limit, as some programs make new hooks at every step.
 
 
 class Findings:
     """`Findings` memoize what checks and traces have learned about a model in one state.
 
-    A state is one set of modules, forwards, hooks, training modes and trained weights. `weights` holds the
-    `requires_grad` and the dtype of each of the `parameters`.
+    A state is one set of modules, forwards, hooks, training modes, dropouts and trained weights. `weights` holds
+    the `requires_grad` and the dtype of each of the `parameters`.
     """
 
     def __init__(self, model: PreTrainedModel, parameters: Sequence[nn.Parameter], weights: Hashable) -> None:
@@ -107,4 +109,6 @@ def hooks_except_zero3(module: nn.Module) -> dict[int, Any]:
 def _state_of(module: nn.Module) -> Hashable:
     # transformers adds one more such hook whenever its checkpointing is turned on, which TRL does after every rollout.
     hooks = (None if is_input_gradient_hook(hook) else key for key, hook in hooks_except_zero3(module).items())
-    return (type(module).forward, vars(module).get("forward"), module.training, *dict.fromkeys(hooks))
+    attributes = vars(module)
+    noise = [name for name in _NOISE_RATES if isinstance(attributes.get(name), float) and attributes[name] > 0]
+    return (type(module).forward, attributes.get("forward"), module.training, *noise, *dict.fromkeys(hooks))

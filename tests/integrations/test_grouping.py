@@ -27,6 +27,7 @@ GROUPS = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 3}
         extended("GRPO", {**GROUPS, "loss_type": "bnpo"}),
         extended("GRPO", {**GROUPS, "entropy_coef": 0.5}),
         extended("GRPO", {**GROUPS, "loss_type": "grpo", "steps_per_generation": 4, "num_iterations": 2}),
+        extended("GRPO", {**GROUPS, "steps_per_generation": 6, "num_iterations": 2}),
         extended("GRPO", {**GROUPS, "loss_type": "dr_grpo", "steps_per_generation": 6}),
     ],
     ids=str,

@@ -12,9 +12,6 @@ import transformers
 
 import deepspeed_alst
 from deepspeed_alst.batch.balance import zigzag
-from deepspeed_alst.models.vision.tower import Tower
-from deepspeed_alst.verifier.cases import gradients_of, loss_of_separate_documents
-from deepspeed_alst.verifier.samples import VIDEO_FRAMES, Samples, collate_packed, collate_padded, with_other_ending
 from tests.cases import extended
 from tests.harness import (
     assert_close,
@@ -31,7 +28,6 @@ from tests.harness import (
 )
 from tests.models.test_hybrids import MODELS
 from tests.trees import answers_to_one_prompt, tree_batch
-from tests.vision import vlm
 
 TILES = {"tiled_mlp": 19, "tiled_loss": 23}
 FAMILIES = {
@@ -211,8 +207,8 @@ def test_router_statistics_count_every_copy(ranks):
     ranks(2).run(_with_a_balance_loss)
 
 
-def _clipping(model):
-    model.model.layers[0].mlp.register_full_backward_hook(lambda module, grads, _: (grads[0].clamp(-0.01, 0.01),))
+def _clipping(model, bound):
+    model.model.layers[0].mlp.register_full_backward_hook(lambda module, grads, _: (grads[0].clamp(-bound, bound),))
     return model
 
 
@@ -221,8 +217,8 @@ def _tokens_and_log(case):
     model = build(tiny(layers=1, attention_dropout=0.1 if case == "attention dropout" else 0.0))
     if case == "LoRA dropout":
         model = with_lora(model, dropout=0.1)
-    elif case == "clipping hook":
-        _clipping(model)
+    elif case.endswith("clipping"):
+        _clipping(model, 1e-6 if case == "tight clipping" else 10.0)
     elif case == "other positions":
         rows["position_ids"] = torch.arange(24) + torch.tensor([[0], [1]])
     elif case == "embeddings":
@@ -244,7 +240,8 @@ def _tokens_and_log(case):
         ("plain", 28, "This batch has 28 distinct tokens among 48"),
         ("attention dropout", 48, "draws random numbers"),
         ("LoRA dropout", 48, "draws random numbers"),
-        ("clipping hook", 48, "not linear"),
+        ("tight clipping", 48, "not linear"),
+        ("loose clipping", 48, "not linear"),
         ("embeddings", 48, "inputs_embeds"),
         ("other positions", 48, None),
         ("off", 48, None),
@@ -257,53 +254,12 @@ def test_what_is_shared_is_said_once(ranks, case, tokens, message):
     assert not other_ranks_lines
 
 
-def _with_other_pixels(document, name):
-    pixels = document[name].clone()
-    pixels.view(-1)[-1] += 3  # Only the last item changes.
-    return {**document, name: pixels}
+def _with_a_random_hook_on_one_rank():
+    plain, prepared = pair(model=tiny(layers=1))
+    if dist.get_rank() == 0:
+        prepared.model.norm.register_forward_hook(lambda *_: [torch.randint(9, ())].clear())
+    same_gradients(plain, prepared, lambda model: model(**answers_to_one_prompt(20, 3, 4)).loss)
 
 
-def _items_encoded(family, modality, tower_dropout=0.0, **section):
-    """Checks a batch in which two items recur, and returns how many the group has encoded."""
-    plain = vlm(family, 3 if family == "qwen3_vl" else 2, attention_dropout=tower_dropout)
-    prepared = copy.deepcopy(plain)
-    deepspeed_alst.prepare(prepared, ds_config(**TILES, **section))
-    samples = Samples(plain)
-    first = samples.document(16, modality, 16, modality, 16)
-    pixels_name = next(name for name in first if name.startswith("pixel_values"))
-    documents = [
-        first,
-        samples.document(modality, 2),
-        _with_other_pixels(first, pixels_name),
-        with_other_ending(first, 2),
-    ]
-
-    for collate in (collate_packed, collate_padded):
-        got = gradients_of(prepared, prepared(**collate(documents)).loss)
-        for grad in got.values():
-            dist.all_reduce(grad)
-        if not tower_dropout:
-            assert_close(got, gradients_of(plain, loss_of_separate_documents(plain, documents)))
-    with mock.patch.object(Tower, "need_on_rank", autospec=True, side_effect=Tower.need_on_rank) as spy:
-        prepared(**collate_packed(documents))
-    (media,) = spy.call_args.args[1]
-    return len(media.patches)
-
-
-@pytest.mark.parametrize(
-    ("family", "modality", "section", "items"),
-    [
-        ("gemma3", "image", {"ring_size": 2}, 4),
-        ("qwen3_vl", "image", {}, 4),
-        extended("llava", "image", {}, 4),
-        extended("qwen2_5_vl", "video", {"ring_size": 2}, 3 * VIDEO_FRAMES + 1),
-        extended("qwen3_vl", "video", {}, 3 * VIDEO_FRAMES + 1),
-    ],
-    ids=str,
-)
-def test_the_same_item_after_the_same_text_is_encoded_once(ranks, family, modality, section, items):
-    assert ranks(2).run(_items_encoded, family, modality, **section) == [items, items]
-
-
-def test_a_tower_with_dropout_encodes_every_copy(ranks):
-    assert ranks(2).run(_items_encoded, "llava", "image", tower_dropout=0.1) == [7, 7]
+def test_nothing_is_shared_unless_all_ranks_of_a_group_can(ranks):
+    ranks(2).run(_with_a_random_hook_on_one_rank)

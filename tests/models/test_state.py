@@ -14,6 +14,7 @@ CHANGES = {
     "a child": lambda mlp: mlp.add_module("up_proj", nn.Linear(1, 1)),
     "a weight": lambda mlp: setattr(mlp.up_proj, "weight", nn.Parameter(mlp.up_proj.weight.clone())),
     "the mode": lambda mlp: mlp.train(not mlp.training),
+    "a dropout rate": lambda mlp: setattr(mlp, "dropout", 0.5),
     "the dtype": lambda mlp: mlp.bfloat16(),
     "the trained weights": lambda mlp: mlp.up_proj.weight.requires_grad_(False),
 }

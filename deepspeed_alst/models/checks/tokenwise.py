@@ -38,7 +38,9 @@ _ODD_TOKENS = slice(1, None, 2)
 _TOLERANCE = 1e-3
 _HALF_PRECISION_TOLERANCE = 0.1
 _JUMP_FACTOR = 8
-_LOSS_SCALE = -1024.0  # A power of two changes no rounding.
+# Powers of two change no rounding.
+_TINY_LOSS = 2.0**-40
+_LARGE_LOSS = -(2.0**10)
 _Result = TypeVar("_Result")
 
 
@@ -137,14 +139,14 @@ def _run_in_precision(
 
 
 def _gradient_scales(runner: TrialRunner) -> bool:
-    """Tells whether a loss that is many times as large, with the other sign, has just so large a gradient."""
+    """Tells whether a tiny loss, never clipped, and a large one of the other sign get the same gradient, scaled."""
     ids, positions = _random_ids(runner, seed=0), torch.arange(_TOKENS)
-    plain = runner.run(ids, positions, backward_from=slice(None))
-    scaled = runner.run(ids, positions, backward_from=slice(None), loss_scale=_LOSS_SCALE)
-    if plain.embedding_gradient is None or scaled.embedding_gradient is None:
+    tiny = runner.run(ids, positions, backward_from=slice(None), loss_scale=_TINY_LOSS)
+    large = runner.run(ids, positions, backward_from=slice(None), loss_scale=_LARGE_LOSS)
+    if tiny.embedding_gradient is None or large.embedding_gradient is None:
         return True
-    error = worst_token_error(scaled.embedding_gradient / _LOSS_SCALE, plain.embedding_gradient)
-    return error <= _allowed_error(plain, earlier_error=0.0)
+    error = worst_token_error(tiny.embedding_gradient / _TINY_LOSS, large.embedding_gradient / _LARGE_LOSS)
+    return error <= _allowed_error(large, earlier_error=0.0)
 
 
 def _compare_with_halves(runner: TrialRunner, seed: int) -> str | None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from deepspeed_alst.devices import seeded
@@ -60,6 +60,8 @@ class ModelChecks:
         if torch.is_grad_enabled() and not batch.findings.get("linear backward", is_linear):
             return "a hook or a module changes gradients in a way that is not linear"
         if batch.tower and batch.media:
+            if torch.is_grad_enabled() and any(map(_has_users_hooks, batch.tower.submodules)):
+                return "the vision tower has a hook, which may change its gradients"
             is_random = functools.partial(_tower_draws_random, self._model, batch.tower, batch.media, batch.device)
             if batch.findings.get(("random tower", *batch.media), is_random):
                 return "the vision tower draws random numbers, as for dropout"
@@ -102,7 +104,7 @@ class ModelChecks:
         for name, module in self._model.named_modules():
             if module not in inside_layers:
                 continue
-            if not all(is_from_packages(hook, _LIBRARIES) for hook in hooks_except_zero3(module).values()):
+            if _has_users_hooks(module):
                 self._has_warned_of_hooks = True
                 warnings.warn(
                     f"The hook on {name} lies inside a decoder layer, so it sees tiles of tokens, and more than "
@@ -110,6 +112,10 @@ class ModelChecks:
                     stacklevel=1,
                 )
                 return
+
+
+def _has_users_hooks(module: nn.Module) -> bool:
+    return not all(is_from_packages(hook, _LIBRARIES) for hook in hooks_except_zero3(module).values())
 
 
 def _tower_draws_random(

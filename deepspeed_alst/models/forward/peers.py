@@ -34,6 +34,7 @@ class RankReport:
 
     gathers_mixers: bool  # The token-wise check found that a mixer must run on the gathered sequence.
     has_media: bool
+    shares_prefixes: bool
     plan_request: Sequence[int]
 
 
@@ -71,6 +72,13 @@ class Peers:
         received = [_decode(numbers) for numbers in gather_or_raise(self.group, None, sent)]
         self._check_same_batch([batch for batch, _ in received])
         return [report for _, report in received]
+
+    def agree_on_prefixes(self, reports: Sequence[RankReport]) -> bool:
+        """Tells whether the ranks of each sequence share its prefixes alike. One rank's hook may prevent it."""
+        return all(
+            report.shares_prefixes == reports[rank - rank % self.sequence_size].shares_prefixes
+            for rank, report in enumerate(reports)
+        )
 
     @contextmanager
     def sharing_errors(self) -> Iterator[None]:
@@ -118,10 +126,16 @@ class Peers:
 
 
 def _encode(batch: _BatchSummary, report: RankReport) -> list[int]:
-    return [batch.rows, batch.length, batch.checksum, report.gathers_mixers, report.has_media, *report.plan_request]
+    flags = [report.gathers_mixers, report.has_media, report.shares_prefixes]
+    return [batch.rows, batch.length, batch.checksum, *flags, *report.plan_request]
 
 
 def _decode(numbers: Sequence[int]) -> tuple[_BatchSummary, RankReport]:
-    rows, length, checksum, gathers_mixers, has_media, *plan_request = numbers
+    rows, length, checksum, gathers_mixers, has_media, shares_prefixes, *plan_request = numbers
     batch = _BatchSummary(rows=rows, length=length, checksum=checksum)
-    return batch, RankReport(gathers_mixers=bool(gathers_mixers), has_media=bool(has_media), plan_request=plan_request)
+    return batch, RankReport(
+        gathers_mixers=bool(gathers_mixers),
+        has_media=bool(has_media),
+        shares_prefixes=bool(shares_prefixes),
+        plan_request=plan_request,
+    )

@@ -137,12 +137,17 @@ class PreparedModel:
             with peers.sharing_errors():
                 batch = self._read_batch(call, parameter_names)
                 check_result, forest = self._check_model_and_find_copies(batch)
-                layout = Layout(batch.documents, topology, forest, self._block_cost(batch.device))
-                inputs = ShardedInputs(self.model, batch, layout, self.mpu.settings.loss_reduction)
+                inputs = self._take_shard(batch, topology, forest)
                 report = self._report(inputs, check_result, has_backward)
 
             # 2. The ranks make sure that they have the same batch, and learn each other's reports.
             reports = peers.exchange_reports(call, report)
+            if not peers.agree_on_prefixes(reports):
+                self._sharing.say_once("No prefix is shared, as a hook on only some of the ranks prevents it.")
+                with peers.sharing_errors():
+                    inputs = self._take_shard(batch, topology, forest=None)
+                    report = self._report(inputs, check_result, has_backward)
+                reports = peers.exchange_reports(call, report)
 
             # 3. Every rank derives the same decisions from those reports.
             self.state.gathers_mixers = any(report.gathers_mixers for report in reports)
@@ -176,7 +181,9 @@ class PreparedModel:
             world=self.mpu.world,
             sequence_size=topology.sequence.size,
             replicas_run_ahead=is_training and not replicas_meet,
-            blank_report=RankReport(gathers_mixers=False, has_media=False, plan_request=self.planner.request(None)),
+            blank_report=RankReport(
+                gathers_mixers=False, has_media=False, shares_prefixes=False, plan_request=self.planner.request(None)
+            ),
         )
 
     def _read_batch(self, call: dict[str, Any], parameter_names: set[str]) -> WholeBatch:
@@ -194,10 +201,12 @@ class PreparedModel:
                 return result, None
             return result, self._sharing.find(batch, lambda: self._checks.obstacle_to_sharing(batch, result))
 
-    def _block_cost(self, device: torch.device) -> float:
-        if not self.state.balances_ring:
-            return math.inf
-        return BLOCK_COST_ON_CPU if device.type == "cpu" else BLOCK_COST_ON_GPU
+    def _take_shard(self, batch: WholeBatch, topology: Topology, forest: Forest | None) -> ShardedInputs:
+        block_cost = math.inf
+        if self.state.balances_ring:
+            block_cost = BLOCK_COST_ON_CPU if batch.device.type == "cpu" else BLOCK_COST_ON_GPU
+        layout = Layout(batch.documents, topology, forest, block_cost)
+        return ShardedInputs(self.model, batch, layout, self.mpu.settings.loss_reduction)
 
     def _report(self, inputs: ShardedInputs, check_result: CheckResult, has_backward: bool) -> RankReport:
         if has_backward:
@@ -205,7 +214,10 @@ class PreparedModel:
         else:
             plan_request = self.planner.request(None)
         return RankReport(
-            gathers_mixers=bool(check_result.mixer_obstacle), has_media=bool(inputs.media), plan_request=plan_request
+            gathers_mixers=bool(check_result.mixer_obstacle),
+            has_media=bool(inputs.media),
+            shares_prefixes=bool(inputs.layout.copies),
+            plan_request=plan_request,
         )
 
     def _must_run_tower(self, reports: Sequence[RankReport], peers: Peers, has_backward: bool) -> bool:

@@ -31,7 +31,7 @@ class PrefixSharing:
         if len(edges) <= 2:
             return None
         if batch.ids is None:
-            self._say_once("No prefix is shared between the rows of inputs_embeds, as each needs its own gradient.")
+            self.say_once("No prefix is shared between the rows of inputs_embeds, as each needs its own gradient.")
             return None
         keys = _token_keys(batch)
         forest = find_forest(keys, edges)
@@ -39,13 +39,13 @@ class PrefixSharing:
             return None
         obstacle = find_obstacle()
         if obstacle is not None:
-            self._say_once(f"Documents of this batch begin alike, but no prefix is shared: {obstacle}.")
+            self.say_once(f"Documents of this batch begin alike, but no prefix is shared: {obstacle}.")
             return None
         if batch.media or batch.two_way is not None:
             self._tell_images_apart(keys, batch)
             forest = find_forest(keys, edges)
         if forest is not None:
-            self._say_once(
+            self.say_once(
                 "Shared prefixes are computed once. This batch has %s distinct tokens among %s.",
                 f"{forest.distinct:,}",
                 f"{len(keys):,}",
@@ -62,7 +62,7 @@ class PrefixSharing:
         for modality, media in batch.media.items():
             by_item = slots_by_item(media, batch.documents)
             if by_item is None:
-                self._say_once(f"No {modality} is shared, as the batch does not show which tokens belong to which.")
+                self.say_once(f"No {modality} is shared, as the batch does not show which tokens belong to which.")
                 indices = index_of_slot[media.slots].numpy()
                 keys[indices, -1] = -1 - indices
                 continue
@@ -77,7 +77,7 @@ class PrefixSharing:
         for start, stop, identity in sorted(runs, key=lambda run: -run[0]):
             keys[start, -1] = numbers.setdefault((identity, keys[start:stop].tobytes()), len(numbers) + 1)
 
-    def _say_once(self, message: str, *values: str) -> None:
+    def say_once(self, message: str, *values: str) -> None:
         if self._logs and message not in self._said:
             self._said.add(message)
             logger.info(message, *values)

@@ -1,6 +1,7 @@
 """Finds the images and videos of a batch that are copies of each other, so that a shared prefix encodes them once."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -73,14 +74,22 @@ def _possible_counts(media: Media, document_of_slot: Tensor) -> Iterator[list[in
     run_edges = torch.tensor([0, *(ends_run.nonzero().flatten() + 1).tolist(), token_count])
     if len(run_edges) == item_count + 1:
         yield run_edges.diff().tolist()
-    # The others make tokens in proportion to an item's area.
-    areas = list(media.patches)
-    if "image_sizes" in media.per_item:
+    # A grid of patches makes tokens in proportion to its size.
+    if any("grid_thw" in name for name in media.per_item):
+        yield _in_proportion(token_count, media.patches)
+    # Pixtral writes a run for each line of an image's patches. Other families' tokens do not follow the area, so the
+    # split must fall between runs.
+    elif "image_sizes" in media.per_item and len(run_edges) > item_count + 1:
         areas = torch.as_tensor(media.per_item["image_sizes"]).reshape(item_count, -1).prod(1).tolist()
-    elif len(set(areas)) == 1:
-        return
-    total_area = sum(areas)
-    yield [token_count * area // total_area for area in areas]
+        counts = _in_proportion(token_count, areas)
+        if set(itertools.accumulate(counts)) <= set(run_edges.tolist()):
+            yield counts
+
+
+def _in_proportion(total: int, sizes: Sequence[int]) -> list[int]:
+    """Divides `total` by the `sizes`. The parts add up to it only if each is a whole number."""
+    total_size = sum(sizes)
+    return [total * size // total_size for size in sizes]
 
 
 def _same_form(media: Media, first: int, second: int) -> bool:

@@ -23,17 +23,18 @@ TEMPLATE = (
 
 
 def chat_of(case):
-    """Returns a chat whose questions, thoughts and answers vary around 40%, 20% and 40% of a turn's tokens."""
+    """Returns a chat whose questions, thoughts and answers vary around the case's "shares" of a turn's tokens."""
     rng = random.Random(0)
 
     def text(share):
         count = round(share * case["turn_length"] * rng.uniform(0.5, 1.5))
         return " ".join(f"w{rng.randrange(5, case['shape']['vocab_size'])}" for _ in range(count))
 
+    question, thoughts, answer = case["shares"]
     messages = []
     for _ in range(case["turns"]):
-        messages.append({"role": "user", "content": text(0.4)})
-        messages.append({"role": "assistant", "content": f"{text(0.2)} w2 {text(0.4)}"})
+        messages.append({"role": "user", "content": text(question)})
+        messages.append({"role": "assistant", "content": f"{text(thoughts)} w2 {text(answer)}"})
     return {"messages": messages}
 
 

@@ -21,7 +21,9 @@ K = 1024
 
 def sharing(args):
     points = {name: _trainer(name, answers, args.rounds) for name, answers in (("GRPO", 16), ("DPO", 2))}
-    return points | {"chats": _chats(), "nothing shared": _nothing_shared(args.rounds), "modelled": _modelled()}
+    # A turn divides into a question, thoughts that the history leaves out, and an answer.
+    chats = [_chats(shares) for shares in ((0.7, 0.1, 0.2), (0.4, 0.2, 0.4))]
+    return points | {"chats": chats, "nothing shared": _nothing_shared(args.rounds), "modelled": _modelled()}
 
 
 def _trainer(name, answers, rounds):
@@ -44,10 +46,10 @@ def _trainer(name, answers, rounds):
     return {"seconds": seconds, "peaks": peaks}
 
 
-def _chats():
-    job = {**BASE, "script": "measure_chats.py", "length": 5120, "turns": 20, "turn_length": 200}
+def _chats(shares):
+    job = {**BASE, "script": "measure_chats.py", "length": 6144, "shares": shares, "turns": 20, "turn_length": 200}
     epochs = {key: timed_steps({key: {**job, "section": section}}, 0)[key][0] for key, section in SECTIONS.items()}
-    print_header("A 20-turn chat", "Tokens", "Rows", "Epoch, s", "Our speed")
+    print_header(f"A chat whose turns divide as {shares}", "Tokens", "Rows", "Epoch, s", "Our speed")
     for key, epoch in epochs.items():
         speed = epoch["seconds"] / epochs["on"]["seconds"]
         print_row(key, f"{epoch['tokens']:,}", epoch["steps"], f"{epoch['seconds']:.1f}", f"{speed:.2f}")

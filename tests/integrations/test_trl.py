@@ -285,7 +285,7 @@ def test_defining_a_trainer_class_leaves_trl_as_it_was():
     """`fit` checks the same after building and after training, in every run above."""
     trainers = [trl.GRPOTrainer, trl.RLOOTrainer, trl.DPOTrainer]
     before = trl_code()
-    assert "__post_init__" in before[trl.GRPOConfig]
+    assert "_prepare_inputs" in before[trl.GRPOTrainer]
     for trainer in trainers:
         type("Long", (SequenceParallelMixin, trainer), {})
     assert_trl_is_unchanged(before)

@@ -14,6 +14,7 @@ class Card(ctypes.Structure):
 
     _fields_ = (
         ("launches", ctypes.c_long),
+        ("inductor_launches", ctypes.c_long),
         ("triton_launches", ctypes.c_long),
         ("null_launches", ctypes.c_long),
         ("refused_launches", ctypes.c_long),

@@ -204,6 +204,8 @@ def _unwritten_on_host(operator: Any, args: Any, kwargs: Any, tensors: list[Tens
     is_factory_on_host = not tensors and "cuda" not in devices  # Only its result shows whether it is huge.
     if not is_huge_on_host and not is_factory_on_host:
         return None
+    if operator.name() == "aten::equal":  # Its result is no tensor, and must be the real one.
+        return None
     if "pin_memory" in operator.name():
         return torch.empty_like(args[0], pin_memory=True)
     if operator._schema.is_mutable:

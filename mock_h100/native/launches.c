@@ -97,8 +97,10 @@ int cuFuncGetAttribute(int *value, int attribute) {
   return SUCCESS;
 }
 
+// torch.compile launches its kernels by this call, and not by Triton's.
 int cuLaunchKernel(void) {
   ADD(launches, 1);
+  ADD(inductor_launches, 1);
   return SUCCESS;
 }
 

@@ -47,7 +47,7 @@ def _flex():
     kernel.load()
     for block in (LONG, RAGGED):
         forward_and_backward(kernel, block, softcap=30.0)
-    return torch._dynamo.utils.counters["stats"]["unique_graphs"], card().triton_launches, card().refused_launches
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"], card().inductor_launches, card().refused_launches
 
 
 def test_flex_compiles_and_launches():

@@ -71,7 +71,9 @@ def test_a_step_allocates_what_was_predicted(name, layers, tokens, config, lora,
 def _with_a_shared_prompt(name, layers):
     model = on_card(real_config(name, num_hidden_layers=layers))
     config = with_sections(sequence_parallel={"activation_checkpointing": True})
-    return train(model, config, [row(64), answers_to_one_prompt(128 * K, 16, K)])[-1]
+    ids = answers_to_one_prompt(128 * K, 16, K)["input_ids"]
+    # The first rank holds only the prompt. It is labelled, as the plan is made for a rank that runs the head.
+    return train(model, config, [row(64), {"input_ids": ids, "labels": ids}])[-1]
 
 
 @pytest.mark.parametrize(("name", "layers"), [("Llama-8B", 8), ("gpt-oss-120b", 2)])

@@ -21,8 +21,7 @@ K = 1024
 
 def sharing(args):
     points = {name: _trainer(name, answers, args.rounds) for name, answers in (("GRPO", 16), ("DPO", 2))}
-    # A turn divides into a question, thoughts that the history leaves out, and an answer.
-    chats = [_chats(shares) for shares in ((0.7, 0.1, 0.2), (0.4, 0.2, 0.4))]
+    chats = _chats(shares=(0.7, 0.1, 0.2))  # A turn is a question, thoughts that the history leaves out, and an answer.
     return points | {"chats": chats, "nothing shared": _nothing_shared(args.rounds), "modelled": _modelled()}
 
 

@@ -12,7 +12,8 @@ enum place { UNREGISTERED = 0, PINNED = 1, DEVICE = 2 };
 
 // `mock_h100/card.py` reads and sets these, so it lists the same fields in the same order.
 struct card {
-  long launches, inductor_launches, triton_launches, null_launches, refused_launches, collectives, host_syncs, cudnn_plans;
+  long launches, inductor_launches, triton_launches, null_launches, refused_launches;
+  long collectives, host_syncs, cudnn_plans;
   long used_bytes, pinned_bytes;
   long total_bytes;
   long copy_limit;  // Longer copies are left out, so that large tensors never get real pages.

@@ -67,7 +67,7 @@ def _costliest_first(
         if free.max() < sizes[item]:
             if not _gather_room(parts, free, sizes, sizes[item]):
                 return None
-            part_costs.flat = [sum(costs[other] for other in part) for part in parts]
+            part_costs.flat[:] = [sum(costs[other] for other in part) for part in parts]
         has_room = (free >= sizes[item]).reshape(replicas, micro_batches)
         replica = np.where(has_room.any(1), part_costs.sum(1), np.inf).argmin()
         preference = free.reshape(replicas, micro_batches) if packs_tightly else part_costs

@@ -2,13 +2,15 @@
 
 import copy
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from deepspeed_alst.devices import accumulation_dtype
-from deepspeed_alst.tiling.tiles import Tile
+from deepspeed_alst.tiling.experts import ExpertProduct, Factors, expert_products, keeps_factors
+from deepspeed_alst.tiling.tiles import Tile, size_of
 from deepspeed_alst.trees import at
 from deepspeed_alst.upstream.torch import without_gradient_hooks
 
@@ -20,7 +22,8 @@ class GradientSums:
     sum. `dims` holds the token dimension of each input, or None for an input that every tile gets whole. With
     `has_one_tile`, that tile's gradients are used as they are, with no copy.
 
-    A weight that a tile reaches and that is not among `weights` is called undeclared, and is summed too.
+    A weight that a tile reaches and that is not among `weights` is called undeclared, and is summed too. Large
+    stacks of experts have no sum, as `experts.py` computes their gradient at the end.
     """
 
     def __init__(
@@ -33,6 +36,7 @@ class GradientSums:
         self._declared_count = len(weights)
         self._input_sums: dict[int, Tensor] = {}  # The key is the input's index.
         self._weight_sums: dict[int, Tensor] = {}  # The key is the weight's id.
+        self._expert_factors: dict[int, Factors] = {}  # So is this one.
 
     def reuse_for_first_input(self, result_grad: Tensor) -> None:
         """Has the first input's gradient overwrite `result_grad`, tile by tile, as each tile is done with its part."""
@@ -62,7 +66,7 @@ class GradientSums:
         `fresh` says that this is the tile's first backward, which sets its input gradients where a later one adds to
         them. `also` are further leaves, whose gradients are returned and not summed.
         """
-        grad_by_id = self._backpropagate(outputs, grads, known_leaves=(*leaves, *also))
+        grad_by_id = self._backpropagate(tile, outputs, grads, known_leaves=(*leaves, *also))
         returned = [self._own_copy(grad_by_id.pop(id(leaf), None), leaf) for leaf in also]
         for index, leaf in enumerate(leaves):
             self._add_input_gradient(index, tile, grad_by_id.pop(id(leaf), None), fresh and leaf.requires_grad)
@@ -75,6 +79,12 @@ class GradientSums:
 
         An unused weight gets zeros, so that ZeRO's collectives do not depend on the data.
         """
+        while self._expert_factors:
+            weight_id, factors = self._expert_factors.popitem()
+            grad = factors.take()
+            if grad is not None:
+                earlier = self._weight_sums.get(weight_id)
+                self._weight_sums[weight_id] = grad if earlier is None else earlier + grad
         weights = list(self._weights.values())
         grads = []
         for weight in weights:
@@ -89,7 +99,7 @@ class GradientSums:
         return grads
 
     def _backpropagate(
-        self, outputs: Sequence[Tensor], grads: Sequence[Tensor | None], known_leaves: Sequence[Tensor]
+        self, tile: Tile, outputs: Sequence[Tensor], grads: Sequence[Tensor | None], known_leaves: Sequence[Tensor]
     ) -> dict[int, Tensor]:
         """Returns the gradient of every leaf behind `outputs`, by the leaf's id."""
         roots, seeds = [], []
@@ -97,16 +107,36 @@ class GradientSums:
             if output.requires_grad and grad is not None:
                 roots.append(output)
                 seeds.append(grad)
-        reached = _leaves_behind(roots)
+        nodes = nodes_behind(roots)
+        leaves = [root for root in roots if root.is_leaf] + [
+            node.variable for node in nodes if hasattr(node, "variable")
+        ]
+        reached = list({id(leaf): leaf for leaf in leaves}.values())
         if not reached:
             return {}
         known_ids = {id(leaf) for leaf in known_leaves}
         self._weights.update({id(leaf): leaf for leaf in reached if id(leaf) not in known_ids})
         # An undeclared weight may be reached through a graph built outside the tile, which later tiles need too.
         has_undeclared = len(self._weights) > self._declared_count
-        with without_gradient_hooks(self._weights.values()):  # A weight's hooks see the sum, once.
+        with ExitStack() as stack:
+            for product in self._products_with_kept_factors(tile, nodes):
+                factors = self._expert_factors.setdefault(id(product.weight), Factors(product.is_transposed))
+                stack.enter_context(factors.collect(product))
+                reached = [leaf for leaf in reached if leaf is not product.weight]
+            stack.enter_context(without_gradient_hooks(self._weights.values()))  # A weight's hooks see the sum, once.
             leaf_grads = torch.autograd.grad(roots, reached, seeds, allow_unused=True, retain_graph=has_undeclared)
         return {id(leaf): grad for leaf, grad in zip(reached, leaf_grads, strict=True) if grad is not None}
+
+    def _products_with_kept_factors(self, tile: Tile, nodes: Sequence[Any]) -> list[ExpertProduct]:
+        if self._has_one_tile or self._dims[0] is None:
+            return []
+        tiles = self._inputs[0].shape[self._dims[0]] / max(size_of(tile), 1)
+        return [
+            product
+            for product in expert_products(nodes)
+            if id(product.weight) in self._weights
+            and keeps_factors(product.factor_bytes * tiles, product.weight.numel())
+        ]
 
     def _own_copy(self, grad: Tensor | None, leaf: Tensor) -> Tensor:
         """Returns a gradient that stays valid after the tile's input gradients are written."""
@@ -156,17 +186,13 @@ def in_order(weights: Sequence[Tensor]) -> list[Tensor]:
     return [weight.view_as(weight) if weight.numel() else weight for weight in weights]
 
 
-def _leaves_behind(outputs: Sequence[Tensor]) -> list[Tensor]:
-    """Returns the leaves that backward from `outputs` would give a gradient."""
-    leaves = {id(output): output for output in outputs if output.is_leaf}
+def nodes_behind(outputs: Sequence[Tensor]) -> list[Any]:
+    """Returns the nodes of the autograd graph that backward from `outputs` would pass."""
     stack: list[Any] = [output.grad_fn for output in outputs]
-    seen = set()
+    seen: dict[Any, None] = {}  # This is an ordered set.
     while stack:
         node = stack.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        stack += [following for following, _ in node.next_functions]
-        if hasattr(node, "variable"):
-            leaves[id(node.variable)] = node.variable
-    return list(leaves.values())
+        if node is not None and node not in seen:
+            seen[node] = None
+            stack += [following for following, _ in node.next_functions]
+    return list(seen)

@@ -1,6 +1,7 @@
 """Holds the package's uses of torch's private names, and its patches of torch."""
 
 import copy
+import ctypes
 import functools
 import inspect
 import sys
@@ -298,3 +299,22 @@ def _patch_for_this_thread(owner: Any, name: str, replacement: Callable[..., Any
         return function(*args, **kwargs)
 
     return patch_attribute(owner, name, route)
+
+
+def grouped_mm_operands(node: Any) -> tuple[Tensor, Tensor, list[Any]] | None:
+    """Reads the autograd node of a grouped GEMM whose operands both need gradients. Any other node gives None.
+
+    Returns its left operand, its offsets, and the nodes behind its stack of matrices: any transpose, then its input.
+    """
+    if type(node).__name__ != "GroupedMmBackward0" or any(following is None for following, _ in node.next_functions):
+        return None
+    inputs, offsets = node._saved_self, node._saved_offs
+    if inputs.ndim != 2 or node._saved_mat2.ndim != 3:
+        return None
+    behind = [node.next_functions[1][0]]
+    if type(behind[0]).__name__ == "TransposeBackward0":
+        # Torch gives a negative dimension as an unsigned number.
+        swapped = {ctypes.c_int64(dim).value % 3 for dim in (behind[0]._saved_dim0, behind[0]._saved_dim1)}
+        if swapped == {1, 2}:
+            behind.append(behind[0].next_functions[0][0])
+    return inputs, offsets, behind

@@ -1,7 +1,11 @@
-"""Verifies every language and image-text family of transformers, and writes the family table and docs/models.md."""
+"""Verifies every language and image-text family of transformers, and writes the family table and docs/models.md.
+
+Given names of families, it verifies only those and the others of their classes, and keeps all other verdicts.
+"""
 
 import json
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -34,16 +38,22 @@ FamilyVerdicts = dict[str, dict[str, Verdict]]  # These are by family, then by m
 ClassVerdicts = dict[str, dict[str, str]]  # These are by modality, then by class name.
 
 
-def main() -> None:
+def main(named: Sequence[str]) -> None:
     transformers.logging.set_verbosity_error()
+    unknown = set(named) - LANGUAGE_CLASSES.keys() - VISION_CLASSES.keys()
+    if unknown:
+        sys.exit(f"transformers has no language or image-text family called {', '.join(sorted(unknown))}.")
+    vision_classes, language_classes = chosen(VISION_CLASSES, named), chosen(LANGUAGE_CLASSES, named)
     ranks = Ranks(2)
-    vision = {family: check(ranks, family, transformers.AutoModelForImageTextToText) for family in VISION_CLASSES}
-    language = {family: check(ranks, family, transformers.AutoModelForCausalLM) for family in LANGUAGE_CLASSES}
+    vision = {family: check(ranks, family, transformers.AutoModelForImageTextToText) for family in vision_classes}
+    language = {family: check(ranks, family, transformers.AutoModelForCausalLM) for family in language_classes}
     ranks.close()
 
     by_class: ClassVerdicts = {"text": {}, "image": {}, "video": {}}
-    add_verdicts(by_class, LANGUAGE_CLASSES, language)
-    add_verdicts(by_class, VISION_CLASSES, vision)
+    if named:
+        by_class = earlier_verdicts(without={*vision_classes.values(), *language_classes.values()})
+    add_verdicts(by_class, language_classes, language)
+    add_verdicts(by_class, vision_classes, vision)
     write_table(by_class)
 
     introduction = PAGE_PATH.read_text().split(MARKER)[0] + MARKER
@@ -52,6 +62,27 @@ def main() -> None:
         page_section("Image-text models", VISION_CLASSES, vision, by_class, ["text", "image", "video"]),
     ]
     PAGE_PATH.write_text("\n\n".join([introduction, *sections]) + "\n")
+
+
+def chosen(class_names: Mapping[str, str], named: Sequence[str]) -> dict[str, str]:
+    """Returns the families that have the class of a named one, or all if none is named."""
+    classes = {table.get(family) for family in named for table in (LANGUAGE_CLASSES, VISION_CLASSES)}
+    return {family: name for family, name in class_names.items() if name in classes or not named}
+
+
+def earlier_verdicts(without: set[str]) -> ClassVerdicts:
+    table = json.loads(TABLE_PATH.read_text())
+    return {
+        modality: {name: verdict for name, verdict in table[key].items() if name not in without}
+        for modality, key in {"text": "families", "image": "image", "video": "video"}.items()
+    }
+
+
+def earlier_row(family: str, class_name: str, section: str) -> list[str]:
+    """Returns a family's cells as the page has them."""
+    lines = PAGE_PATH.read_text().split(f"## {section}")[1].splitlines()
+    line = next(line for line in lines if line.startswith(f"| {family} | {class_name} |"))
+    return [text.strip() for text in line.split("|")[3:-1]]
 
 
 def check(ranks: Ranks, family: str, auto_class: Any) -> dict[str, Verdict]:
@@ -105,13 +136,14 @@ def page_section(
     rows = [header, ["---"] * len(header)]
     exact_counts = dict.fromkeys(modalities, 0)
     for family, class_name in sorted(class_names.items()):
-        row = [family, class_name]
-        for modality in modalities:
-            text = cell(by_class[modality].get(class_name), by_family[family].get(modality))
-            row.append(text)
+        if family in by_family:
+            cells = [cell(by_class[name].get(class_name), by_family[family].get(name)) for name in modalities]
+        else:
+            cells = earlier_row(family, class_name, title)
+        for modality, text in zip(modalities, cells, strict=True):
             if text.startswith(EXACT):
                 exact_counts[modality] += 1
-        rows.append(row)
+        rows.append([family, class_name, *cells])
 
     counts = ", ".join(f"{count} on {modality}" for modality, count in exact_counts.items())
     summary = f"Exact with transformers {transformers.__version__}, of {len(class_names)} families: {counts}."
@@ -135,4 +167,4 @@ def cell(class_verdict: str | None, family_verdict: Verdict | None) -> str:
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

@@ -80,10 +80,12 @@ class Layout:
 
     def owners(self, slots: Tensor) -> Tensor:
         """Returns the rank in the group that has each of these real slots."""
+        return self.addresses()[self.places(slots)] // self.shard_length
+
+    def addresses(self) -> Tensor:
+        """Returns for each place its index in all ranks' shards, laid end to end."""
         all_shards = span_indices([span for spans in self.ring_spans for span in spans])
-        owner_of_place = torch.empty_like(all_shards)
-        owner_of_place[all_shards] = torch.arange(self.length) // self.shard_length
-        return owner_of_place[self.places(slots)]
+        return torch.empty_like(all_shards).index_copy_(0, all_shards, torch.arange(self.length))
 
     def runs(self, marked: Tensor) -> list[range]:
         """Returns the places of each run of tokens that are `marked`, `[batch, seq]`. A run ends with its segment."""

@@ -59,6 +59,24 @@ def exchange_rows(rows: Tensor, send_counts: list[int], receive_counts: list[int
     return received
 
 
+def gather_rows(rows: Tensor, group: Group) -> Tensor:
+    """Returns all ranks' equally many `rows`, end to end. This is not differentiable."""
+    if group.size == 1:
+        return rows.contiguous()
+    whole = rows.new_empty(group.size * len(rows), *rows.shape[1:])
+    dist.all_gather_into_tensor(whole, rows.contiguous(), group=group.handle)
+    return whole
+
+
+def sum_to_owners(whole: Tensor, group: Group) -> Tensor:
+    """Sums `whole` over the group, and returns the rows that `gather_rows` would have taken from this rank."""
+    if group.size == 1:
+        return whole
+    rows = whole.new_empty(len(whole) // group.size, *whole.shape[1:])
+    dist.reduce_scatter_tensor(rows, whole, group=group.handle)
+    return rows
+
+
 def gather_ints(values: Sequence[int], group: Group) -> list[list[int]]:
     """Returns every rank's `values`, in rank order."""
     if group.size == 1:

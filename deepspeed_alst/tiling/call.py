@@ -48,6 +48,7 @@ class TiledCall:
         self.results = JoinedResults(length, find_token_dim, reduction)
         self.stored = Stored()
         self.saves_inputs = True
+        self.weights_without_gradient: set[nn.Parameter] = set()  # Any other weight gets one, if only of zeros.
         self._find_token_dim = find_token_dim
         self._given_rng = rng
 
@@ -59,7 +60,8 @@ class TiledCall:
     def __call__(self, *args: Any) -> Any:
         inputs = tensors_in(args)
         self.bind(args, [tensor.requires_grad for tensor in inputs], torch.is_grad_enabled())
-        self.weights = [param for param in parameters_of(self.modules) if param.requires_grad]
+        trained = [param for param in parameters_of(self.modules) if param.requires_grad]
+        self.weights = [param for param in trained if param not in self.weights_without_gradient]
         self.module_state = ModuleState(self.modules)
         # Without declared modules the function may still use weights, so backward must run to find them.
         anchor = torch.empty(0, requires_grad=not self.modules)

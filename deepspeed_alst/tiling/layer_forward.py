@@ -61,7 +61,7 @@ class PointOutputs:
         del self._arrived[index]
 
 
-class _Stopped(Exception):
+class Stopped(Exception):
     """Ends a tile's run at a point, and carries the tile's call of that point."""
 
 
@@ -148,13 +148,13 @@ class LayerForward:
                 raise self._irregular()
             reached += 1
             if number == stop:
-                raise _Stopped(call)
+                raise Stopped(call)
             return self.points[number].as_result(answer(number, call))
 
         try:
             with skip_forward(skipped):
                 result = self.tiled.run(index, leaves, exchange)
-        except _Stopped as stopped:
+        except Stopped as stopped:
             return stopped.args[0]
         if reached < self.end:
             raise self._irregular()

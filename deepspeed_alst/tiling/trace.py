@@ -34,6 +34,7 @@ class LayerTrace:
         feeding: For each point and then for the layer's end, the linears whose results reach it, not through a point.
         saved_for_end: The linears whose results are needed to backpropagate from the end down to the points.
         saved_for_any: The linears whose results are needed to backpropagate from the end or from any point.
+        left_elsewhere: The linears whose results outlast the layer and its graph, or reach code outside torch.
     """
 
     sites: Sequence[Any] = ()
@@ -41,6 +42,7 @@ class LayerTrace:
     feeding: Sequence[Set[Hashable]] = (frozenset(),)
     saved_for_end: Set[Hashable] = frozenset()
     saved_for_any: Set[Hashable] = frozenset()
+    left_elsewhere: Set[Hashable] = frozenset()
 
     def unused(self, values_at: Iterable[int] = (), graph_to: Iterable[int] = ()) -> list[nn.Linear]:
         """Returns the linears that a run can skip.
@@ -49,10 +51,9 @@ class LayerTrace:
         The number after the last point stands for the layer's end.
         """
         end = len(self.sites)
-        # Even a run without a graph needs this set, which also has the results that the layer leaves somewhere else.
-        needed = set(self.saved_for_end)
-        if any(number < end for number in graph_to):
-            needed |= self.saved_for_any
+        needed = set(self.left_elsewhere)
+        for number in graph_to:
+            needed |= self.saved_for_end if number == end else self.saved_for_any & self.feeding[number]
         for number in values_at:
             needed |= self.feeding[number]
         return [linear for linear in self.linears if linear not in needed]
@@ -98,7 +99,7 @@ def trace_layer(
     saved_for_end = dataflow.marks_in_use()
     del graph_of_end
     linears = [] if dataflow.read_by_host else list(tracer.linears)
-    return LayerTrace(tracer.sites, linears, feeding, saved_for_end, saved_for_any)
+    return LayerTrace(tracer.sites, linears, feeding, saved_for_end, saved_for_any, dataflow.marks_in_use())
 
 
 class _Tracer:

@@ -17,7 +17,7 @@ from deepspeed_alst.config import read_settings
 from deepspeed_alst.models.loading.model import build_skeleton
 from deepspeed_alst.models.loading.overrides import with_context, with_overrides
 from deepspeed_alst.models.structure.families import EXACT, media_verdict, model_class
-from deepspeed_alst.models.structure.parts import language_model
+from deepspeed_alst.models.structure.parts import indexers_of, language_model
 from deepspeed_alst.models.vision.tower import Tower
 from deepspeed_alst.planner.costs.zero_states import WeightCounts
 from deepspeed_alst.train.compatibility import Compatibility
@@ -68,6 +68,8 @@ def load_model(
     del partitioning
     if state.compatibility.keeps_frozen_weights:
         _freeze_as_in(skeleton, model)
+    for indexer in indexers_of(model):  # It gets no gradient, so weight decay alone would change it.
+        indexer.requires_grad_(False)
     return model.train()
 
 

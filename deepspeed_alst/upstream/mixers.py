@@ -15,7 +15,7 @@ from typing import Any
 
 from torch import nn
 
-from deepspeed_alst.upstream.patching import patch_attribute
+from deepspeed_alst.upstream.patching import patch_attribute, require
 
 CONVOLUTION = "causal_conv1d_forward"
 GATED_DELTA_RULE = "torch_chunk_gated_delta_rule"
@@ -49,6 +49,21 @@ def replace_mixer_functions(mixer: nn.Module, replacement: Callable[..., Any]) -
         for file in modeling_files(mixer):
             for name in vars(file).keys() & _FUNCTIONS:
                 stack.enter_context(patch_attribute(file, name, partial(routed, name, getattr(file, name))))
+        yield
+
+
+@contextmanager
+def replace_own_convolution(mixer: nn.Module, replacement: Callable[..., Any]) -> Iterator[None]:
+    """Inside the block, the convolution of Qwen4's n-gram layer goes to `replacement(function, conv, hidden)`.
+
+    That layer does not use the common function. Both `function` and `replacement` map `[1, tokens, channels]`.
+    """
+    convolve = require(mixer, "_short_conv")
+
+    def routed(hidden: Any, *args: Any, **kwargs: Any) -> Any:
+        return replacement(lambda tokens: convolve(tokens, *args, **kwargs), mixer.conv1d, hidden)
+
+    with patch_attribute(mixer, "_short_conv", routed):
         yield
 
 

@@ -43,11 +43,14 @@ def packed_text_case(plain: PreTrainedModel) -> Case:
 
 
 def padded_text_case(plain: PreTrainedModel) -> Case:
-    """Returns a case of right-padded rows without positions. The reference is the model's loss, routers included."""
+    """Returns a case of padded rows without positions. The reference is the model's loss, routers included."""
     ids = _random_rows(length=23)
     mask = torch.ones_like(ids)
     mask[0, 14:] = 0
-    batch: dict[str, Any] = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, IGNORE)}
+    if not _ignores_padding(plain, ids, mask):  # Kolibri's indexer assumes that any padding is on the left.
+        mask = mask.flip(1)
+    follows_a_token = mask.bool() & F.pad(mask, (1, -1)).bool()
+    batch: dict[str, Any] = {"input_ids": ids, "attention_mask": mask, "labels": ids.where(follows_a_token, IGNORE)}
     if any("experts" in name or "moe" in name for name, _ in plain.named_parameters()):
         batch["output_router_logits"] = True
     loss = plain(**batch, use_cache=False).loss
@@ -99,6 +102,15 @@ def _case_against_documents(plain: PreTrainedModel, batch: dict[str, Any], docum
         batch = {**batch, "output_router_logits": False}  # A router's balance loss is not a sum over documents.
     loss = loss_of_separate_documents(plain, documents)
     return Case(batch=batch, loss=loss.item(), gradients=gradients_of(plain, loss))
+
+
+@torch.no_grad()
+def _ignores_padding(plain: PreTrainedModel, ids: Tensor, mask: Tensor) -> bool:
+    """Tells whether the model gives the first row the same logits with its padding as without."""
+    real = mask[0].bool()
+    padded = plain(input_ids=ids, attention_mask=mask, use_cache=False).logits[0, real]
+    alone = plain(input_ids=ids[:1, real], use_cache=False).logits[0]
+    return torch.allclose(padded, alone, rtol=1e-3, atol=1e-3)
 
 
 def _random_rows(length: int) -> Tensor:

@@ -29,7 +29,15 @@ _LAYER_INDEX_KEYS = re.compile("_idxs|_indices|_layer_ids|mlp_only_layers|moe_la
 # The first pattern that matches a whole key gives the largest value that the key may have.
 _MAX_VALUES = {
     "sliding_window(_size)?|attention_chunk_size|.*window_size|local_attention|floor_scale|log_scaling_n_floor": 4,
-    "original_max_position_embeddings|index_topk|indexer_budget|(mamba_)?chunk_size": 4,
+    "original_max_position_embeddings|(mamba_)?chunk_size": 4,
+    # An indexer's score is zero if every head's ReLU is, and `topk` breaks ties at will. Many heads make them rare.
+    "index(er)?_n_heads": 32,
+    "index_topk|indexer_budget|index_block_size|heavily_compressed_attention": 4,
+    "indexer_compress_ratio|compressed_sparse_attention": 2,
+    "index_(kpool|compression|topk_blocks|num_(local|sink)_tokens)": 2,
+    "index_pool_size": 12,
+    "ngram_vocab_size_base|hc_lowrank": 16,
+    "o_groups": 2,
     ".*vocab_size.*": VOCABULARY,
     "max_position_embeddings|n_positions|n_ctx|max_seq_len|max_(source|target)_positions": 128,
     "num_experts_per_tok(en)?|moe_(top_?)?k|top_k_experts": 2,

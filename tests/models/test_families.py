@@ -256,8 +256,8 @@ def test_layers_that_share_keys_and_values(ranks, family):
     model.num_hidden_layers = 4
     model.num_kv_shared_layers = 2
     model.layer_types = ["sliding_attention", "full_attention"] * 2
-    fails_everywhere(ranks(2), "activation_checkpointing to false", _prepare, model)
-    ranks(2).run(matches_oracle, BATCHES[1:], ds_config(activation_checkpointing=False), model)
+    for config in (ds_config(2, 3), planned_config(), ds_config(activation_checkpointing=False)):
+        ranks(2).run(matches_oracle, BATCHES[1:], config, model)
 
 
 def test_options_that_would_be_inexact_are_refused(ranks):

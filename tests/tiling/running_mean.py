@@ -37,7 +37,7 @@ class RunningMeanSite(Site):
     """A call is the module's input."""
 
     def intercept(
-        self, handle: Callable[[Any], Any], context: PassContext, token_indices: Tensor | None
+        self, handle: Callable[[Any], Any], context: PassContext, extra_inputs: None
     ) -> AbstractContextManager[None]:
         return patch_attribute(self.module, "forward", lambda hidden: handle(hidden))
 

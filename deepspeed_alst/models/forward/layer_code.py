@@ -7,23 +7,26 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from deepspeed_alst.devices import autocast_dtype
 from deepspeed_alst.models.forward.tiler import Tiler
 from deepspeed_alst.models.intercept.positions import without_own_checkpointing
 from deepspeed_alst.models.intercept.recorded import unrecorded
+from deepspeed_alst.models.intercept.shared_kv import call_with_shared_kv
 from deepspeed_alst.models.points import find_sites
 from deepspeed_alst.models.points.attention import AttentionSite
 from deepspeed_alst.models.points.base import Example, PassContext, PointOptions, Site
 from deepspeed_alst.models.points.mixer import MixerSite
 from deepspeed_alst.models.structure.parts import contains, mlps_of
-from deepspeed_alst.tiling.layer_forward import LayerProgram
+from deepspeed_alst.tiling.call import TiledCall
+from deepspeed_alst.tiling.layer_forward import LayerProgram, Stopped
 from deepspeed_alst.tiling.points import Exchange
+from deepspeed_alst.tiling.products import skip_forward
 from deepspeed_alst.tiling.rerun import RngState
 from deepspeed_alst.tiling.tiles import cut
 from deepspeed_alst.tiling.trace import LayerTrace, few_tokens, trace_layer, traced_tokens
-from deepspeed_alst.trees import tensors_in, with_tensors
+from deepspeed_alst.trees import tensors_in, token_dim, with_tensors
 from deepspeed_alst.upstream.patching import patch_attribute
 from deepspeed_alst.zero.hooks import patch_forward, without_zero_hooks
 
@@ -39,7 +42,7 @@ class TracedLayer(NamedTuple):
 
 
 class LayerCode:
-    """Runs `layer`'s own forward for one batch. Its inputs are its arguments, its keywords and any token indices."""
+    """Runs `layer`'s own forward for one batch. Its inputs are its arguments, its keywords and each site's extras."""
 
     def __init__(self, layer: nn.Module, context: PassContext, tiler: Tiler) -> None:
         self.layer = layer
@@ -48,20 +51,33 @@ class LayerCode:
         self._forward = layer.forward
         self._fused_norms = tiler.fused_norms(layer)
         self._sites = context.findings.get(("sites", layer), lambda: find_sites(layer, context.findings.parts))
-        self.needs_token_indices = any(site.needs_token_indices for site in self._sites)
+        self.weights_without_gradient = {weight for site in self._sites for weight in site.weights_without_gradient}
 
-    def run(self, exchange: Exchange, args: Any, kwargs: Any, token_indices: Tensor | None) -> Any:
+    def extra_inputs(self, args: Any, kwargs: Any, rng: RngState, keeps_graph: bool) -> list[Any]:
+        """Returns each site's extra inputs, for a checkpointed layer that will run with this random state."""
+        extras: list[Any] = [None] * len(self._sites)
+
+        def first_call(number: int, own_extras: Any) -> Any:
+            extras[number] = own_extras
+            return self._first_call(self._sites[number], (args, kwargs, extras), rng, keeps_graph)
+
+        for number, site in enumerate(self._sites):
+            extras[number] = site.extra_inputs(self._context, functools.partial(first_call, number))
+        return extras
+
+    def run(self, exchange: Exchange, args: Any, kwargs: Any, extras: Sequence[Any]) -> Any:
         """Runs the layer on any of the shard's tokens. Backward calls this too, after the forward pass has ended."""
         with ExitStack() as stack:
-            for site in self._sites:
-                stack.enter_context(site.intercept(functools.partial(exchange, site), self._context, token_indices))
+            for site, own_extras in zip(self._sites, extras, strict=True):
+                stack.enter_context(site.intercept(functools.partial(exchange, site), self._context, own_extras))
             stack.enter_context(without_own_checkpointing([self.layer]))
             for norm, fused_forward in self._fused_norms.items():
                 stack.enter_context(patch_attribute(norm, "forward", fused_forward))
-            return self._forward(*args, **kwargs)
+            return call_with_shared_kv(self._forward, args, kwargs)
 
-    def run_without_checkpointing(self, *inputs: Any) -> Any:
+    def run_without_checkpointing(self, args: Any, kwargs: Any) -> Any:
         """Runs the layer on the whole shard under plain autograd."""
+        inputs = args, kwargs, [site.extra_inputs(self._context, first_call=None) for site in self._sites]
         tiles_mlp = bool(self._context.settings.tiled_mlp)
         return self._run_whole(self.run, inputs, tiles_mlp=tiles_mlp, points_keep_graphs=not tiles_mlp)
 
@@ -95,6 +111,37 @@ class LayerCode:
             calls_so_far[type(site)] += 1
         tiles = cut(self._context.layout.shard_length, tile_size)
         return LayerProgram(function, tiles, traced.trace, new_points=lambda: [make() for make in factories])
+
+    @torch.no_grad()
+    def _first_call(self, site: Site, inputs: Any, rng: RngState, keeps_graph: bool) -> Any:
+        """Runs the layer as far as the site's first call, on the tiles and random numbers of its forward pass."""
+        length, hidden = self._context.layout.shard_length, tensors_in(inputs)[0]
+
+        def stop(caller: Site, call: Any) -> Any:
+            if caller is not site:
+                raise ValueError(
+                    f"{type(self.layer).__name__} mixes tokens before it calls {type(site.module).__name__}'s "
+                    "indexer, which cannot be sharded."
+                )
+            raise Stopped(call)
+
+        def run(*inputs: Any) -> Any:
+            try:
+                self.run(stop, *inputs)
+            except Stopped as stopped:
+                return stopped.args[0]
+            raise ValueError(f"{type(site.module).__name__} does not call its indexer, so it cannot be sharded.")
+
+        def find_unused() -> list[nn.Linear]:
+            with without_zero_hooks([self.layer]):
+                trace = trace_layer(self.layer, lambda exchange: run(*few_tokens(inputs, length)), stop, hidden.device)
+            return trace.unused(values_at=[0])
+
+        tile_size = length if keeps_graph else self._tiler.tile_size(self.layer, hidden.itemsize)
+        with unrecorded():
+            key = "first call", site, traced_tokens(length), autocast_dtype(hidden.device)
+            with skip_forward(self._context.findings.get(key, find_unused)):
+                return TiledCall(run, [self.layer], cut(length, tile_size), length, token_dim, rng=rng)(*inputs)
 
     def _whole_program(self, function: Callable[..., Any], rng: RngState, keeps_graph: bool) -> LayerProgram:
         context = self._context

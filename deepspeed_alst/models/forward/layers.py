@@ -15,6 +15,7 @@ from deepspeed_alst.activations.stored import StoredLayer
 from deepspeed_alst.models.forward.layer_code import LayerCode
 from deepspeed_alst.models.forward.tiler import Tiler
 from deepspeed_alst.models.intercept.recorded import with_recordings
+from deepspeed_alst.models.intercept.shared_kv import with_shared_kv
 from deepspeed_alst.models.points.base import PassContext
 from deepspeed_alst.tiling.layer import LayerRunner
 from deepspeed_alst.tiling.rerun import RngState
@@ -35,10 +36,9 @@ class _LatestLayer(NamedTuple):
 class DecoderLayers:
     """Takes over the forward of every decoder layer for one batch, and links the layers' checkpoints."""
 
-    def __init__(self, context: PassContext, tiler: Tiler, device: torch.device) -> None:
+    def __init__(self, context: PassContext, tiler: Tiler) -> None:
         self._context = context
         self._tiler = tiler
-        self._device = device
         self._offload = self._offload_for(context.plan) if torch.is_grad_enabled() else None
         # Autograd owns the runners, which must go when it frees their graph. The key is the layer's index.
         self._runners: weakref.WeakValueDictionary[int, LayerRunner] = weakref.WeakValueDictionary()
@@ -56,6 +56,7 @@ class DecoderLayers:
     def finish(self) -> None:
         """Ends the forward pass. Raises `OSError` if a checkpoint could not be offloaded."""
         self._latest = None
+        self._context.for_later_layers.clear()
         if self._offload:
             self._offload.finish()
 
@@ -75,19 +76,24 @@ class DecoderLayers:
             runner.stored.follow(keep, self._offload)
 
     def _forward(self, index: int, code: LayerCode, /, *args: Any, **kwargs: Any) -> Any:
-        inputs = args, kwargs, self._token_indices if code.needs_token_indices else None
         if not self._context.settings.activation_checkpointing:
-            return code.run_without_checkpointing(*inputs)
-        return with_recordings(code.run, functools.partial(self._checkpointed, index, code, inputs))
+            return code.run_without_checkpointing(args, kwargs)
 
-    def _checkpointed(self, index: int, code: LayerCode, inputs: Any, function: Callable[..., Any]) -> Any:
+        def run(args: Any, kwargs: Any) -> Any:
+            return with_recordings(code.run, functools.partial(self._checkpointed, index, code, args, kwargs))
+
+        return with_shared_kv(run, args, kwargs)
+
+    def _checkpointed(self, index: int, code: LayerCode, args: Any, kwargs: Any, function: Callable[..., Any]) -> Any:
         """Runs a layer through its runner. `function` is `code.run`, and also returns what transformers records."""
-        hidden, keep = tensors_in(inputs)[0], self._context.plan.layers[index]
+        hidden, keep = tensors_in((args, kwargs))[0], self._context.plan.layers[index]
+        rng = RngState(hidden.device)
+        inputs = args, kwargs, code.extra_inputs(args, kwargs, rng, keep.everything)
         # A layer that keeps everything is traced too, as a later pass may need its memory.
         trace = code.trace(inputs)
-        rng = RngState(hidden.device)
         make_program = functools.partial(code.program, function, trace, hidden.itemsize, rng)
         runner = LayerRunner(code.layer, make_program, self._new_store(index, hidden), rng)
+        runner.weights_without_gradient = code.weights_without_gradient
         result = runner(*inputs)
         if runner.differentiable:
             runner.stored.follow(keep, self._offload)
@@ -109,7 +115,3 @@ class DecoderLayers:
         if not any(keep.offloads for keep in plan.layers):
             return None
         return Offload(self._context.settings.activation_offload.nvme_path, self._context.state.copier)
-
-    @functools.cached_property
-    def _token_indices(self) -> Tensor:
-        return self._context.layout.indices_in_documents().to(self._device, non_blocking=True)

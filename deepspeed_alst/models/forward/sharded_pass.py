@@ -57,10 +57,12 @@ class ShardedPass:
         sequence = ShardedSequence(
             layout.topology, layout.segments, state.kernels, plan.tiling.head_chunks, inputs.two_way, layout.ring_spans
         )
-        self._context = PassContext(settings, layout, sequence, inputs.findings, state, plan, draws_random)
+        self._context = PassContext(
+            settings, layout, sequence, inputs.findings, state, plan, draws_random, inputs.device
+        )
         self._tiler = Tiler(self._context, inputs.device)
         self._model_is_decoder = self._parts.decoder is model  # Then the decoder's hooks lie outside this pass.
-        self.layers = DecoderLayers(self._context, self._tiler, inputs.device)
+        self.layers = DecoderLayers(self._context, self._tiler)
         self.errors: list[Exception] = []
         self.head = self._new_head()
 

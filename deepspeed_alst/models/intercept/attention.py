@@ -93,6 +93,8 @@ def read_attention_call(
 ) -> AttentionCall:
     """Reads the arguments of transformers' attention interface, whose tensors are `[1, heads, tokens, dim]`."""
     unknown = [name for name, option in options.items() if _may_change_attention(name, option)]
+    if isinstance(attention_mask, Tensor) and attention_mask.numel() == 0:
+        attention_mask = None  # It was made from a placeholder for an indexer's picks.
     if not isinstance(attention_mask, MaskSpec | None):
         unknown.append("a mask of its own")
     if is_causal is None:

@@ -13,6 +13,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from deepspeed_alst.models.intercept.ngrams import has_ngrams, intercept_ngrams
 from deepspeed_alst.models.structure.parts import mixers_of
 from deepspeed_alst.recurrence.base import Advance
 from deepspeed_alst.recurrence.kinds import Convolution, DeltaRule, Mamba1Scan, Mamba2Scan
@@ -55,6 +56,8 @@ def intercept_recurrences(mixer: nn.Module, advance: Advance, fused_on_meta: boo
         if fused_on_meta:
             stack.enter_context(upstream.triton_scans_on_meta(mixer))
         stack.enter_context(upstream.replace_mixer_functions(mixer, read))
+        if has_ngrams(mixer):
+            stack.enter_context(intercept_ngrams(mixer, advance))
         yield
 
 

@@ -9,6 +9,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import is_peft_available
 
+from deepspeed_alst.models.structure.parts import indexers_of
 from deepspeed_alst.upstream.deepspeed import whole_shape
 
 # The experts of an MoE layer store these two projections as one weight.
@@ -82,8 +83,12 @@ def _ends_with(name: str, suffix: str) -> bool:
 
 
 def _projections(model: Any) -> list[str]:
-    """Returns the names of all linear layers except the head, routers, and Mamba's `out_proj`, which PEFT refuses."""
+    """Returns the names of all linear layers but the head, routers, indexers and Mamba's `out_proj`.
+
+    An indexer gets no gradient, and PEFT refuses that projection.
+    """
     names = []
+    in_indexers = {module for indexer in indexers_of(model) for module in indexer.modules()}
     for name, module in model.named_modules():
         if not isinstance(module, nn.Linear | Conv1D) or module is model.get_output_embeddings():
             continue
@@ -92,7 +97,7 @@ def _projections(model: Any) -> list[str]:
         is_named_router = "router" in name.lower() or "router" in type(module).__name__.lower()
         is_gate_of_experts = leaf == "gate" and hasattr(parent, "experts")
         is_mamba_output = leaf == "out_proj" and hasattr(parent, "D")
-        if not (is_named_router or is_gate_of_experts or is_mamba_output):
+        if not (is_named_router or is_gate_of_experts or is_mamba_output or module in in_indexers):
             names.append(name)
     return names
 

@@ -14,7 +14,7 @@ from deepspeed_alst.attention.sharded import Attention, attend_shard, output_dot
 from deepspeed_alst.kernels.base import empty_token_major
 from deepspeed_alst.models.intercept.attention import AttentionRoute, intercept_attention
 from deepspeed_alst.models.intercept.positions import scale_by_index, without_temperature_tuning
-from deepspeed_alst.models.points.base import Example, PassContext, PointFactory, PointOptions, Site
+from deepspeed_alst.models.points.base import Example, FirstCall, PassContext, PointFactory, PointOptions, Site
 from deepspeed_alst.models.structure.parts import Parts, indexes_tokens
 from deepspeed_alst.tiling.gradients import GradientSums
 from deepspeed_alst.tiling.points import ExchangePoint
@@ -33,9 +33,13 @@ class AttentionSite(Site):
         self._configs = parts.configs
         self._is_last_layer = layer is parts.layers[-1]
 
-    @property
-    def needs_token_indices(self) -> bool:
-        return bool(indexes_tokens(self.module))
+    def extra_inputs(self, context: PassContext, first_call: FirstCall | None) -> Tensor | None:
+        """Returns each token's index in its document, if the layer scales its queries by that."""
+        if not indexes_tokens(self.module):
+            return None
+        return context.shared(
+            "token indices", lambda: context.layout.indices_in_documents().to(context.device, non_blocking=True)
+        )
 
     @contextmanager
     def intercept(

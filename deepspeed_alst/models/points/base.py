@@ -1,12 +1,13 @@
 """Defines what a kind of exchange point must provide, and what it is given."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 
 from deepspeed_alst.activations.plan import Plan
 from deepspeed_alst.attention.sequence import ShardedSequence
@@ -17,6 +18,8 @@ from deepspeed_alst.tiling.points import ExchangePoint
 from deepspeed_alst.tiling.rerun import RngState
 
 PointFactory = Callable[[], ExchangePoint]
+# Given a site's extra inputs, this runs the layer as far as the site's first call, and returns it for the whole shard.
+FirstCall = Callable[[Any], Any]
 _Shared = TypeVar("_Shared")
 
 
@@ -25,6 +28,7 @@ class PassContext:
     """Holds what all layers share for one batch.
 
     The `plan` may change between forward and backward. `draws_random` says whether the model uses random numbers.
+    In `for_later_layers` a site may leave tensors for the next layers, until the forward pass ends.
     """
 
     settings: Settings
@@ -34,6 +38,8 @@ class PassContext:
     state: ModelState
     plan: Plan
     draws_random: bool
+    device: torch.device
+    for_later_layers: dict[Hashable, Any] = field(default_factory=dict)
     _shared: dict[Hashable, Any] = field(default_factory=dict)
 
     def shared(self, key: Hashable, make: Callable[[], _Shared]) -> _Shared:
@@ -78,13 +84,21 @@ class Site(ABC):
         self.module = module
 
     @property
-    def needs_token_indices(self) -> bool:
-        """Tells whether `intercept` must be given each token's index in its document, `[1, tokens]`."""
-        return False
+    def weights_without_gradient(self) -> Iterable[nn.Parameter]:
+        """Returns the module's weights that backward never reaches. They get no gradient, not even zeros."""
+        return ()
+
+    def extra_inputs(self, context: PassContext, first_call: FirstCall | None) -> Any:
+        """Returns what `intercept` needs to know of the shard's tokens, as nested tensors of `[1, shard, ...]`.
+
+        They are cut into tiles and kept for backward like the layer's own inputs. There is no `first_call` if the
+        layer runs only once.
+        """
+        return None
 
     @abstractmethod
     def intercept(
-        self, handle: Callable[[Any], Any], context: PassContext, token_indices: Tensor | None
+        self, handle: Callable[[Any], Any], context: PassContext, extra_inputs: Any
     ) -> AbstractContextManager[Any]:
         """Inside the block, the layer's code gets `handle(call)` as the result of each call of this site."""
 

@@ -52,9 +52,7 @@ class MixerSite(Site):
         self._has_known_kernels = has_known_kernels(mixer)
 
     @contextmanager
-    def intercept(
-        self, handle: Callable[[Any], Any], context: PassContext, token_indices: Tensor | None
-    ) -> Iterator[None]:
+    def intercept(self, handle: Callable[[Any], Any], context: PassContext, extra_inputs: None) -> Iterator[None]:
         with Calls(f"The forward of {type(self.module).__name__}") as calls:
             forward = calls.counted(lambda *args, **kwargs: handle((args, kwargs)))
             with patch_forward(self.module, forward):

@@ -21,7 +21,14 @@ from transformers.models.auto.modeling_auto import (
 
 from deepspeed_alst.attention.heads import smallest_ring
 from deepspeed_alst.config import Settings
-from deepspeed_alst.models.structure.parts import HeadKind, find_parts, indexes_tokens, is_from_transformers, mixers_of
+from deepspeed_alst.models.structure.parts import (
+    HeadKind,
+    find_parts,
+    indexes_tokens,
+    is_from_transformers,
+    mixers_of,
+    sparse_attention_of,
+)
 from deepspeed_alst.upstream.transformers import custom_loss_function, uses_attention_interface
 
 TABLE = "families.json"
@@ -91,6 +98,8 @@ def check_attention_only(config: PreTrainedConfig) -> None:
     layers = find_parts(model).layers
     if any(map(mixers_of, layers)):
         obstacle = "recurrent or convolution layers"
+    elif any(map(sparse_attention_of, layers)):
+        obstacle = "sparse attention"
     elif any(map(indexes_tokens, layers)):
         obstacle = "a scale that depends on a token's index"
     elif getattr(config, "output_router_logits", False):
@@ -163,21 +172,19 @@ def _check_config_options(model: PreTrainedModel) -> None:
     for option in ("alibi", "z_loss_coefficient", "layerdrop"):
         if getattr(config, option, None):
             raise ValueError(f"{name} is configured with {option}, which cannot be sharded.")
-    for layer_type in getattr(config, "layer_types", None) or ():
-        if "sparse" in layer_type:
-            raise ValueError(f"{name} has layers of the type {layer_type}. Sparse attention cannot be sharded.")
 
 
 def _check_settings(model: PreTrainedModel, settings: Settings) -> None:
     """Refuses the settings of the `sequence_parallel` section that this model cannot run with."""
     name = type(model).__name__
     config = model.config.get_text_config()
-    if getattr(config, "num_kv_shared_layers", 0) and settings.activation_checkpointing:
-        raise ValueError(
-            f"{name} shares keys and values between layers (num_kv_shared_layers), so a layer cannot be recomputed "
-            "alone. Set sequence_parallel.activation_checkpointing to false."
-        )
     heads = getattr(config, "num_attention_heads", None)
+    layers = find_parts(model).layers
+    # Sparse attention gathers keys and trades no heads.
+    if any(map(sparse_attention_of, layers)) and all(
+        sparse_attention_of(layer) or mixers_of(layer) for layer in layers
+    ):
+        return
     if isinstance(heads, int) and settings.size // settings.ring_size > heads:
         raise ValueError(
             f"sequence_parallel.size {settings.size} with ring_size {settings.ring_size} needs more than the {heads} "

@@ -1,5 +1,6 @@
 """Finds the parts of a transformers model by their structure, and not by the name of its family."""
 
+import inspect
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -99,6 +100,16 @@ def mixers_of(layer: nn.Module) -> list[nn.Module]:
     return [child for child in layer.children() if _is_mixer(child)]
 
 
+def sparse_attention_of(layer: nn.Module) -> list[nn.Module]:
+    """Returns the layer's attention modules that have an indexer or a compressor, or take an earlier one's picks."""
+    return [child for child in layer.children() if _is_sparse_attention(child)]
+
+
+def indexers_of(model: nn.Module) -> list[nn.Module]:
+    """Returns the modules that pick keys for sparse attention. Picking has no gradient, so they cannot be trained."""
+    return [module for name, module in model.named_modules() if name.rpartition(".")[2] == "indexer"]
+
+
 def is_unquantized(weight: Tensor) -> bool:
     """Tells whether a weight is an ordinary floating-point parameter, and not a quantized one."""
     return type(weight) is nn.Parameter and weight.is_floating_point() and weight.itemsize > 1
@@ -186,6 +197,12 @@ def _is_mixer(module: nn.Module) -> bool:
     if _MIXER_CLASS.search(type(module).__name__):
         return True
     return any(isinstance(submodule, nn.Conv1d) for submodule in module.modules())
+
+
+def _is_sparse_attention(module: nn.Module) -> bool:
+    if any(isinstance(getattr(module, name, None), nn.Module) for name in ("indexer", "compressor")):
+        return True
+    return hasattr(module, "indexer") and "prev_topk_indices" in inspect.signature(module.forward).parameters
 
 
 def _has_config(module: nn.Module) -> bool:

@@ -9,7 +9,7 @@ from deepspeed_alst.planner.costs.common import FP32_BYTES, chunks_per_rank
 from deepspeed_alst.planner.measuring.ledger import Counts
 from deepspeed_alst.planner.measuring.profile import AttentionShape
 
-_BACKWARD_FLOPS = 2.5  # Backward takes this many times forward's FLOPs, as the FlashAttention papers count.
+BACKWARD_FLOPS = 2.5  # Backward takes this many times forward's FLOPs, as the FlashAttention papers count.
 _CPU_SCORES = 1024 * 256  # A tile of the CPU kernel's backward has at most this many scores.
 _SHORTEST_LONG_BLOCK = 4096  # A block needs this many queries to go to the back end for long blocks.
 _LAUNCHES_PER_BLOCK = 6
@@ -87,7 +87,7 @@ class AttentionCosts:
     def backward(self) -> Counts:
         kv_sums = self._kv * FP32_BYTES / self._itemsize
         exchanged = 2 * self.qkv + self.gradient
-        return self._counts("backward", _BACKWARD_FLOPS, exchanged=exchanged, circulated=self._kv + kv_sums)
+        return self._counts("backward", BACKWARD_FLOPS, exchanged=exchanged, circulated=self._kv + kv_sums)
 
     def _kernel_workspace(self, heads: int, query: int, output: int, kv: int) -> float:
         """Returns the bytes that the kernel itself allocates in the backward of one block."""

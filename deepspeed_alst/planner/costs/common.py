@@ -3,6 +3,7 @@
 from deepspeed_alst.config import Settings
 from deepspeed_alst.planner.measuring.ledger import Counts
 from deepspeed_alst.planner.measuring.profile import TileProfile
+from deepspeed_alst.tiling.experts import keeps_factors
 
 FP32_BYTES = 4
 
@@ -12,9 +13,16 @@ def chunks_per_rank(settings: Settings) -> int:
     return 2 if settings.ring_size > 1 else 1
 
 
-def gradient_sum_bytes(profile: TileProfile) -> float:
-    """Returns the size of the fp32 sums in which several tiles add up their weight gradients."""
-    return FP32_BYTES * profile.trained_weights
+def gradient_sum_bytes(profile: TileProfile, tokens: int) -> float:
+    """Returns the size of the fp32 sums in which the tiles of `tokens` add up their weight gradients.
+
+    A stack of experts may have its factors in place of a sum.
+    """
+    total: float = FP32_BYTES * profile.trained_weights
+    for elements, factor_bytes in profile.experts:
+        if keeps_factors(factor_bytes * tokens, elements):
+            total += factor_bytes * tokens - FP32_BYTES * elements
+    return total
 
 
 def gradient_sum_work(profile: TileProfile, tiles: int, itemsize: int) -> Counts:

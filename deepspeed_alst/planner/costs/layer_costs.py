@@ -1,7 +1,7 @@
 """Predicts the memory and work of one kind of decoder layer at any length. The formulas follow `tiling/`.
 
-They are exact for the usual layers, whose exchange points are attention, a mixer, or a mixer and then attention. For
-any other layer that runs in tiles they are upper bounds.
+They are exact for the usual layers, whose exchange points are dense or sparse attention, a mixer, or a mixer and
+then attention. For any other layer that runs in tiles they are upper bounds.
 """
 
 import functools
@@ -13,11 +13,18 @@ from deepspeed_alst.config import Settings
 from deepspeed_alst.planner.costs.attention_costs import AttentionCosts
 from deepspeed_alst.planner.costs.common import gradient_sum_bytes, gradient_sum_work
 from deepspeed_alst.planner.costs.mixer_costs import MixerCosts
+from deepspeed_alst.planner.costs.sparse_costs import SparseCosts
 from deepspeed_alst.planner.measuring.ledger import Counts
-from deepspeed_alst.planner.measuring.profile import AttentionShape, LayerProfile, MixerProfile
+from deepspeed_alst.planner.measuring.profile import AttentionShape, LayerProfile, MixerProfile, SparseShape
 from deepspeed_alst.tiling.tiles import tile_tokens
 
-_USUAL_POINTS: tuple[list[type], ...] = ([], [AttentionShape], [MixerProfile], [MixerProfile, AttentionShape])
+_USUAL_POINTS: tuple[list[type], ...] = (
+    [],
+    [AttentionShape],
+    [SparseShape],
+    [MixerProfile],
+    [MixerProfile, AttentionShape],
+)
 
 
 class LayerWork(NamedTuple):
@@ -60,6 +67,7 @@ class LayerCosts:
         self._on_cpu = on_cpu
         self._shard = length // settings.size
         self._attention = [AttentionCosts(shape, settings, length, documents) for shape in layer.attention]
+        self._sparse = [SparseCosts(shape, settings, length, documents, on_cpu) for shape in layer.sparse]
         self._mixers = [
             MixerCosts(mixer, settings, length, layer.hidden_bytes, itemsize, extra_spans) for mixer in layer.mixers
         ]
@@ -69,6 +77,8 @@ class LayerCosts:
         self.trains = layer.trains
         self.input = self._shard * layer.hidden_bytes
         trained_weights = layer.tile.trained_weights + sum(mixer.profile.trained_weights for mixer in self._mixers)
+        trained_weights += sum(shape.compressor.trained_weights for shape in layer.sparse if shape.compressor)
+        self.selection = sum(call.selection for call in self._sparse)  # Every plan keeps this on the device.
         self.weight_gradients = itemsize * trained_weights
         # A search asks the same questions many times.
         self.attention_output = functools.cache(self._attention_output)
@@ -92,6 +102,8 @@ class LayerCosts:
         """Returns what has come back from the host for the `earlier` layer, while this layer is at its peak."""
         if self._uses_bounds or earlier._uses_bounds:
             return earlier.input + max(earlier.input, earlier.attention_output(tiling))
+        if self._sparse:
+            return earlier.input + earlier.attention_output(tiling)
         if self._attention and self._layer.runs_in_tiles:
             # Attention's output is fetched only once the gradient of this layer's own is gone.
             return earlier.input
@@ -102,11 +114,13 @@ class LayerCosts:
         if not self._layer.runs_in_tiles:
             return 0
         of_mixers = sum(mixer.output + mixer.states(self.tile(tiling)) for mixer in self._mixers)
-        return of_mixers + sum(call.output + call.lse for call in self._attention)
+        of_sparse = sum(call.rows for call in self._sparse)
+        return of_mixers + of_sparse + sum(call.output + call.lse for call in self._attention)
 
     def _graph(self, tiling: Tiling, tiles_mlp: bool) -> float:
         """Returns what the layer holds until backward if it keeps its autograd graph, its input included."""
         held = self._layer.tile.saved(self._shard) + sum(call.lse for call in self._attention)
+        held += sum(call.table + call.lse + call.compressor_peak() for call in self._sparse)
         if tiles_mlp:
             held -= self._layer.saved_by_mlp(self._shard)
         if not self._settings.activation_checkpointing:  # Its input is not copied then.
@@ -116,8 +130,13 @@ class LayerCosts:
     def _peak(self, tiling: Tiling, keeps_graph: bool, has_attention: bool) -> float:
         """Returns the most that the layer's backward holds, with all that the layer itself has kept.
 
-        `has_attention` says whether attention's output is stored when that backward begins.
+        `has_attention` says whether attention's output is stored when that backward begins. An indexer runs in forward,
+        but may take more.
         """
+        selecting = [2 * self.input + call.selection_peak() for call in self._sparse]
+        return max([self._peak_of_backward(tiling, keeps_graph, has_attention), *selecting])
+
+    def _peak_of_backward(self, tiling: Tiling, keeps_graph: bool, has_attention: bool) -> float:
         tiles_mlp = bool(self._settings.tiled_mlp)
         if not self._settings.activation_checkpointing:
             return self._peak_of_whole(tiling, tiles_mlp) - self.input
@@ -136,7 +155,7 @@ class LayerCosts:
         has_several_tiles = tile < self._shard
         held = 2 * self.input  # These are the input and the incoming gradient, which becomes the outgoing one.
         if has_several_tiles:
-            held += gradient_sum_bytes(profile)
+            held += gradient_sum_bytes(profile, self._shard)
         working = profile.peak(tile)
 
         if self._attention:
@@ -149,6 +168,14 @@ class LayerCosts:
             kept = call.lse + call.output if has_attention else call.lse
             working = kept + max(in_tiles, self._peak_in_attention(call, tiling))
 
+        for sparse in self._sparse:
+            in_tiles = sparse.table + sparse.in_backward(tile) + working
+            working = max(in_tiles, profile.at_exchange(tile) + sparse.compressor_peak())
+            if self._layer.sparse[0].compressor:  # Its input is collected from the tiles.
+                working += self._shard * self._layer.sparse[0].compressor_input + sparse.rows
+            if has_attention:
+                held += sparse.rows
+
         if self._mixers:
             (mixer,) = self._mixers
             # Its output and that one's gradient are whole, and then its input takes the place of the output.
@@ -157,7 +184,7 @@ class LayerCosts:
                 held += self.input
                 working -= self.input
             if has_several_tiles:
-                held += gradient_sum_bytes(mixer.profile)
+                held += gradient_sum_bytes(mixer.profile, self._shard)
             else:  # The single tile's weight gradients wait for the mixer's backward.
                 held += self._itemsize * profile.trained_weights
             working = max(working, mixer.tile_peak(tile, tiling.keeps_products))
@@ -180,15 +207,16 @@ class LayerCosts:
         outputs were stored or recomputed. Only one point at a time holds its inputs and their gradients.
         """
         profile, tile = self._layer.tile, self.tile(tiling)
-        held = 3 * self.input + gradient_sum_bytes(profile)  # These are the input and the two gradients.
+        held = 3 * self.input + gradient_sum_bytes(profile, self._shard)  # These are the input and the two gradients.
         held += 2 * self.attention_output(tiling)
-        held += sum(gradient_sum_bytes(mixer.profile) for mixer in self._mixers)
+        held += sum(gradient_sum_bytes(mixer.profile, self._shard) for mixer in self._mixers)
         working = []
         for call in self._attention:
             in_tiles = profile.peak(tile) + call.qkv + call.gradient + 2 * call.exchange_buffers(tile / self._shard)
             working.append(max(in_tiles, self._peak_in_attention(call, tiling)))
         for mixer in self._mixers:
             working.append(2 * mixer.arguments + max(profile.peak(tile), mixer.tile_peak(tile, tiling.keeps_products)))
+        working += [profile.peak(tile) + call.table + call.in_backward(tile) for call in self._sparse]
         return held + max(working)
 
     def _peak_of_whole(self, tiling: Tiling, tiles_mlp: bool) -> float:
@@ -198,7 +226,7 @@ class LayerCosts:
             saved = profile.saved(shard) - self._layer.saved_by_mlp(shard)
             working = saved + self.input + profile.peak(tile)
             if tile < shard:
-                working += gradient_sum_bytes(profile)
+                working += gradient_sum_bytes(profile, self._shard)
         else:
             working = profile.peak(shard)
 
@@ -207,10 +235,11 @@ class LayerCosts:
             exchanging = max(call.qkv + call.exchange_buffers(1) - call.gradient, call.workspace(tiling.head_chunks))
             working = max(working, at_exchange + call.qkv + call.gradient + exchanging)
         held = 2 * self.input + sum(call.lse for call in self._attention)
+        held += sum(call.table + call.lse + call.in_backward(shard) + call.compressor_peak() for call in self._sparse)
         for mixer in self._mixers:
             held += mixer.held(tile, reruns=tiles_mlp)
             in_mixer = mixer.peak_beyond_held(tile, reruns=tiles_mlp, keeps_products=tiling.keeps_products)
-            working = max(working, at_exchange + self.input + in_mixer + gradient_sum_bytes(mixer.profile))
+            working = max(working, at_exchange + self.input + in_mixer + gradient_sum_bytes(mixer.profile, self._shard))
         return held + working
 
     def _work(self, tiling: Tiling) -> LayerWork:
@@ -222,7 +251,12 @@ class LayerCosts:
         forward = profile.forward(shard, tiles)
 
         with_graph = points.forward.copy().add(profile.forward(shard, 1))
-        checkpointed = points.forward.copy().add(forward)
+        checkpointed = points.forward.copy()
+        for sparse in self._sparse:  # It attends in every run of a tile, and selects once.
+            forward.add(sparse.attend())
+            with_graph.add(sparse.attend()).add(sparse.select())
+            checkpointed.add(sparse.select())
+        checkpointed.add(forward)
         recomputed = points.mixer_reruns  # what backward runs again beside `forward`
         if not self._layer.runs_in_tiles:
             recomputed.add(points.forward)
@@ -234,7 +268,7 @@ class LayerCosts:
             checkpointed.add(runs_to_points)
             recomputed.add(runs_to_points, 2).add(profile.backward(shard, tiles), later_points)
             recomputed.add(gradient_sum_work(profile, tiles + 1, self._itemsize), later_points)
-        elif self._attention or self._mixers:
+        elif self._layer.exchange_points:
             # All tiles but one stop at attention first. A mixer's input is made by all of them.
             stopped_tokens, stopped_tiles = (shard, tiles) if self._mixers else (shard - tile, tiles - 1)
             projecting = profile.up_to_exchange(stopped_tokens, stopped_tiles)
@@ -263,6 +297,9 @@ class LayerCosts:
         for call in self._attention:
             work.forward.add(call.forward())
             work.backward.add(call.backward())
+        for sparse in self._sparse:
+            work.forward.add(sparse.gather())
+            work.backward.add(sparse.attend_backward()).add(sparse.gather_backward())
         for mixer in self._mixers:
             forward, backward = mixer.forward(tile), mixer.backward(tile)
             # Where a state passes between spans, the scans run once more in each direction. The GEMMs do not.

@@ -217,6 +217,7 @@ class PassCosts:
         hidden = self.layers[-1].input  # the bytes of one shard of hidden states
         fp32_ratio = FP32_BYTES / itemsize
         shared = profile.shared(self._shard) + self._shard * 2 * _INT64_BYTES  # with the token ids and their positions
+        shared += sum(layer.selection for layer in self.layers)
 
         held = shared + profile.router_loss(self._length + workload.copies) + workload.extra_bytes
         # The last norm keeps its input, or without tiles its fp32 copies too.
@@ -228,7 +229,7 @@ class PassCosts:
         if profile.head:
             head, tile = profile.head.tiles[workload.head_work], self._head_tile(tiling)
             tied_gradient = itemsize * profile.head.tied_weights
-            gradient_sums = gradient_sum_bytes(head)
+            gradient_sums = gradient_sum_bytes(head, self._shard)
             if tiling.loss is False:  # The whole logits are returned too.
                 held += (self._length + workload.copies + self._shard) * profile.head.vocabulary * itemsize
             in_norm = head_peak + gradient_sums

@@ -17,9 +17,19 @@ from deepspeed_alst.models.intercept.attention import AttentionRoute, intercept_
 from deepspeed_alst.models.intercept.mixers import intercept_recurrences, sharded_mixers
 from deepspeed_alst.models.intercept.norms import FusedNorms
 from deepspeed_alst.models.intercept.recorded import unrecorded
-from deepspeed_alst.models.structure.parts import Parts, mlps_of
+from deepspeed_alst.models.sparse.attention import SparseModule
+from deepspeed_alst.models.structure.parts import Parts, indexers_of, mlps_of, sparse_attention_of
 from deepspeed_alst.planner.measuring.meta_ledger import MetaLedger, ResultCache
-from deepspeed_alst.planner.measuring.profile import AttentionShape, LayerProfile, Line, MixerProfile, SkippedProducts
+from deepspeed_alst.planner.measuring.profile import (
+    AttentionShape,
+    IndexerShape,
+    LayerProfile,
+    Line,
+    MixerProfile,
+    SkippedProducts,
+    SparseShape,
+)
+from deepspeed_alst.planner.measuring.sparse_run import SparseRun
 from deepspeed_alst.planner.measuring.tile_run import TileRun
 from deepspeed_alst.recurrence.base import Recurrence
 from deepspeed_alst.tiling.functions import widest
@@ -44,11 +54,19 @@ class MeasureContext:
 class LayerRun:
     """A `LayerRun` measures one layer on `tokens` tokens. Two runs give a `LayerProfile`.
 
-    `call(args, kwargs)` runs the layer, and `result` is what that returned.
+    `call(args, kwargs)` runs the layer, and `result` is what that returned. `indexer` describes the model's latest
+    indexer, which at first is that of an earlier layer.
     """
 
     def __init__(
-        self, context: MeasureContext, layer: nn.Module, tokens: int, call: Callable[..., Any], args: Any, kwargs: Any
+        self,
+        context: MeasureContext,
+        layer: nn.Module,
+        tokens: int,
+        call: Callable[..., Any],
+        args: Any,
+        kwargs: Any,
+        indexer: IndexerShape | None,
     ) -> None:
         self._context = context
         self._layer = layer
@@ -57,12 +75,16 @@ class LayerRun:
         self._hidden = tensors_in((args, kwargs))[0]
         self._is_sharded = sharded_mixers([layer], context.gathers_mixers)
         self._fused_norms = FusedNorms(_FusedRmsNorm.apply).forwards_in(layer) if context.capability else {}
-        self._exchange_points: list[AttentionShape | _MixerRun] = []
+        self._exchange_points: list[AttentionShape | SparseRun | _MixerRun] = []
         self._mixer_results: dict[nn.Module, Any] = {}
         self._saved_by_mlp = 0
 
-        mixer_weights = {weight for mixer in self._is_sharded for weight in mixer.parameters()}
-        self._tile = TileRun([weight for weight in layer.parameters() if weight not in mixer_weights], context.cache)
+        sparse_modules = [SparseModule(module, context.parts.configs) for module in sparse_attention_of(layer)]
+        measured_apart = {weight for mixer in self._is_sharded for weight in mixer.parameters()}
+        measured_apart |= {weight for sparse in sparse_modules for weight in sparse.compressor_weights}
+        measured_apart |= {weight for indexer in indexers_of(layer) for weight in indexer.parameters()}
+        self._tile = TileRun([weight for weight in layer.parameters() if weight not in measured_apart], context.cache)
+        self._sparse_runs = [SparseRun(sparse, self._tile, tokens, context.cache, indexer) for sparse in sparse_modules]
 
         def run(args: Any, kwargs: Any) -> Any:
             with self._intercepted(self._describe_attention, self._measure_mixer):
@@ -71,17 +93,24 @@ class LayerRun:
         with ExitStack() as stack:
             for mlp in mlps_of(layer):
                 stack.enter_context(patch_attribute(mlp, "forward", functools.partial(self._measure_mlp, mlp.forward)))
+            for sparse, route in zip(sparse_modules, self._sparse_runs, strict=True):
+                stack.enter_context(sparse.intercept(route))
             self.result = self._tile.run(run, args, kwargs)
+        self._exchange_points += self._sparse_runs
+        self.indexer = self._sparse_runs[-1].indexer if self._sparse_runs else indexer
 
     def profile_with(self, long: "LayerRun") -> LayerProfile:
         """Joins this run, at the short length, with the one at the long length."""
-        exchange_points: list[AttentionShape | MixerProfile] = []
+        exchange_points: list[AttentionShape | SparseShape | MixerProfile] = []
         runs_in_tiles = all(self._is_sharded.values())
         for point, long_point in zip(self._exchange_points, long._exchange_points, strict=True):
             if isinstance(point, _MixerRun):
                 assert isinstance(long_point, _MixerRun)
                 exchange_points.append(point.profile_with(long_point))
                 runs_in_tiles = runs_in_tiles and point.has_per_token_arguments
+            elif isinstance(point, SparseRun):
+                assert isinstance(long_point, SparseRun)
+                exchange_points.append(point.profile_with(long_point))
             else:
                 exchange_points.append(point)
         return LayerProfile(
@@ -150,6 +179,8 @@ class LayerRun:
 
     def _skipped_products(self) -> SkippedProducts:
         """Traces the layer as a real pass does, to find the GEMMs that its reruns skip."""
+        if self._sparse_runs:  # The time of such a layer counts every GEMM, and so is an upper bound.
+            return SkippedProducts()
 
         def run(exchange: Exchange) -> Any:
             with self._intercepted(functools.partial(exchange, "attention"), self._stand_in_for_mixer):

@@ -19,6 +19,7 @@ from deepspeed_alst.models.intercept.attention import AttentionRoute, intercept_
 from deepspeed_alst.models.intercept.masks import read_mask
 from deepspeed_alst.models.intercept.positions import global_positions
 from deepspeed_alst.models.intercept.recorded import with_recordings
+from deepspeed_alst.models.intercept.shared_kv import call_with_shared_kv, shares_its_kv, with_shared_kv
 from deepspeed_alst.models.structure.parts import HeadKind, find_parts
 from deepspeed_alst.planner.measuring.layer_run import LayerRun, MeasureContext
 from deepspeed_alst.planner.measuring.meta_ledger import MetaLedger
@@ -28,6 +29,7 @@ from deepspeed_alst.planner.measuring.profile import (
     SHORT_LENGTH,
     HeadProfile,
     HeadWork,
+    IndexerShape,
     Line,
     ModelProfile,
     Peak,
@@ -91,6 +93,7 @@ class _ModelRun:
         self._layer_runs: dict[Hashable, LayerRun] = {}  # by kind
         self._head_runs: dict[HeadWork, TileRun] = {}
         self._shared_bytes = 0
+        self._indexer: IndexerShape | None = None  # This is the latest layer's that has one.
 
         output = self._run_forward()
         if len(self._layer_kinds) != len(self._parts.layers):
@@ -152,16 +155,23 @@ class _ModelRun:
         kind = _kind_of(layer, args, kwargs)
         self._layer_kinds.append(kind)
 
-        def stand_in(recording_call: Callable[..., Any]) -> Any:
+        def stand_in(args: Any, kwargs: Any, recording_call: Callable[..., Any]) -> Any:
             if kind not in self._layer_runs:
-                self._layer_runs[kind] = LayerRun(self._context, layer, self._tokens, recording_call, args, kwargs)
+                self._layer_runs[kind] = LayerRun(
+                    self._context, layer, self._tokens, recording_call, args, kwargs, self._indexer
+                )
+            self._indexer = self._layer_runs[kind].indexer
             result = self._layer_runs[kind].result
             output, *other_outputs = tensors_in(result)
             # Other outputs, such as router logits, are made anew, since each layer's stay until the pass ends.
             fresh = [torch.empty_like(other, requires_grad=other.requires_grad) for other in other_outputs]
             return with_tensors(result, [output.detach().requires_grad_(output.requires_grad), *fresh])
 
-        result = with_recordings(lambda args, kwargs: call(*args, **kwargs), stand_in)
+        def run(args: Any, kwargs: Any) -> Any:
+            layer_code = functools.partial(call_with_shared_kv, call)
+            return with_recordings(layer_code, functools.partial(stand_in, args, kwargs))
+
+        result = with_shared_kv(run, args, kwargs)
         if layer is self._parts.layers[-1]:
             self._ledger.section = _AFTER_LAYERS
         return result
@@ -189,13 +199,14 @@ class _ModelRun:
         return run
 
 
-def _kind_of(layer: nn.Module, args: Any, kwargs: Any) -> Hashable:
+def _kind_of(layer: nn.Module, args: Any, kwargs: Any) -> tuple[Any, ...]:
     """Returns a key that is equal for two calls of layers that take the same memory and work."""
     hidden = tensors_in((args, kwargs))[0]
     # This is a set because an adapter may reorder the weights.
     weights = frozenset((name, weight.shape, weight.requires_grad) for name, weight in layer.named_parameters())
     masks = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, MaskSpec)]
-    return type(layer), hidden.requires_grad, weights, *masks
+    sharer = layer if shares_its_kv(layer) else None  # Its result names the entry that it adds.
+    return type(layer), hidden.requires_grad, weights, sharer, tuple(masks)
 
 
 def _typical_loss(logits: Tensor, labels: Tensor) -> Tensor:

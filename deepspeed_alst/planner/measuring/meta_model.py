@@ -17,7 +17,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from deepspeed_alst.models.intercept.recorded import unrecorded
 from deepspeed_alst.models.loading.lora import Lora
 from deepspeed_alst.models.structure.families import model_class
-from deepspeed_alst.models.structure.parts import find_parts, is_unquantized
+from deepspeed_alst.models.structure.parts import find_parts, indexers_of, is_unquantized
 from deepspeed_alst.upstream.deepspeed import whole_shape
 from deepspeed_alst.upstream.module_copy import StructuralCopy
 from deepspeed_alst.upstream.torch import autocast_accepts_meta, modules_in, own_weights
@@ -29,6 +29,8 @@ def build_on_meta(config: PreTrainedConfig, dtype: torch.dtype, lora: Lora | Non
     """Builds the model that the training command would train, without reading or allocating a weight."""
     with torch.device("meta"), _quiet():
         model = model_class(config).from_config(copy.deepcopy(config), dtype=dtype, attn_implementation="eager")
+        for indexer in indexers_of(model):
+            indexer.requires_grad_(False)
         if lora:
             model = lora.applied_to(model).to(dtype)
         return model.train()

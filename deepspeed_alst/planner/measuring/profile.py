@@ -85,6 +85,7 @@ class TileProfile:
     up_to_exchange: Work  # the part of `forward` before the first exchange point
     backward: Work
     trained_weights: int  # a number of elements
+    experts: Sequence[tuple[int, float]] = ()  # each trained stack's elements, and its factors' bytes for one token
 
 
 class AttentionShape(NamedTuple):
@@ -97,6 +98,38 @@ class AttentionShape(NamedTuple):
     general_kernel: str
     long_kernel: str | None  # the back end for long blocks without a window, if that is another
     block_height: int  # the most queries in one call of a kernel
+
+
+class IndexerShape(NamedTuple):
+    """An `IndexerShape` describes a layer's indexer. Its sizes are bytes for one token, or one key."""
+
+    heads: int
+    key_dim: int
+    pool_size: int  # the tokens for each key
+    argument_bytes: float
+    key_bytes: int
+    product_flops: float  # of its projections, for one token
+    selection_heads: int
+    blocks: int  # the most that a query picks
+    block_size: int
+    candidate_bytes: int  # what it leaves for a later layer's indexer
+
+
+class SparseShape(NamedTuple):
+    """A `SparseShape` describes one call of sparse attention."""
+
+    heads: int
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+    row_dim: int  # of one token and KV head in the gathered table
+    itemsize: int
+    indexer: IndexerShape | None  # A layer without one of its own may read an earlier layer's selection.
+    selects: bool  # It is true if the indexer is the layer's own.
+    window: int  # A query reads so many plain keys beside compressed ones. It is 0 without a compressor.
+    pool_size: int  # of the compressor
+    compressor: TileProfile | None
+    compressor_input: float  # the bytes of one token
 
 
 class MixerProfile(NamedTuple):
@@ -134,7 +167,7 @@ class LayerProfile:
     hidden_bytes: float  # of one token of its input
     widest_bytes: int  # of one token of its widest activation, which sizes its tiles
     saved_by_mlp: Line  # the part of `tile.saved` that a tiled MLP would not keep
-    exchange_points: Sequence[AttentionShape | MixerProfile]  # in the order in which the layer calls them
+    exchange_points: Sequence[AttentionShape | SparseShape | MixerProfile]  # in the order in which the layer calls them
     skipped: SkippedProducts
     runs_in_tiles: bool
     trains: bool  # It is true if backward reaches the layer.
@@ -142,6 +175,10 @@ class LayerProfile:
     @property
     def attention(self) -> list[AttentionShape]:
         return [point for point in self.exchange_points if isinstance(point, AttentionShape)]
+
+    @property
+    def sparse(self) -> list[SparseShape]:
+        return [point for point in self.exchange_points if isinstance(point, SparseShape)]
 
     @property
     def mixers(self) -> list[MixerProfile]:
@@ -176,11 +213,12 @@ class ModelProfile:
     router_loss: Peak  # a function of the whole batch's tokens, as every rank computes all of it
 
     def layer_tiles(self) -> list[TileProfile]:
-        """Lists the token-wise code of every layer and of every mixer."""
+        """Lists the token-wise code of every layer, mixer and compressor."""
         tiles = []
         for layer in self.layers:
             tiles.append(layer.tile)
             tiles += [mixer.tile for mixer in layer.mixers]
+            tiles += [call.compressor for call in layer.sparse if call.compressor]
         return tiles
 
     def bytes_per_token(self) -> float:

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from deepspeed_alst.planner.measuring.ledger import Counts
 from deepspeed_alst.planner.measuring.meta_ledger import MetaLedger, ResultCache
-from deepspeed_alst.planner.measuring.profile import Line, Peak, TileProfile, Work
+from deepspeed_alst.planner.measuring.profile import LONG_LENGTH, Line, Peak, TileProfile, Work
+from deepspeed_alst.tiling.experts import expert_products
+from deepspeed_alst.tiling.gradients import nodes_behind
 from deepspeed_alst.trees import tensors_in, with_tensors
 from deepspeed_alst.upstream.torch import without_dispatch_modes
 from deepspeed_alst.upstream.triton import skip_triton_launches
@@ -34,6 +36,7 @@ class TileRun:
         self._saved = 0
         self._at_exchange = 0
         self._projected = 0
+        self._experts: list[tuple[int, int]] = []  # each stack's elements, and its factors' bytes
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         """Returns `function(*args)`, after backpropagating from the first tensor in that result."""
@@ -78,12 +81,14 @@ class TileRun:
             up_to_exchange=work([_UP_TO_EXCHANGE]),
             backward=work(range(self._gradients_arrived + 1)),
             trained_weights=sum(weight.numel() for weight in self._trained_weights),
+            experts=[(elements, factor_bytes / LONG_LENGTH) for elements, factor_bytes in long._experts],
         )
 
     def _backward(self, output: Tensor, leaves: Sequence[Tensor]) -> None:
         trained = [leaf for leaf in leaves if leaf.requires_grad] + self._trained_weights
         if not output.requires_grad or not trained:  # All the trained weights of a first layer may lie in its mixer.
             return
+        self._experts = [(each.weight.numel(), each.factor_bytes) for each in expert_products(nodes_behind([output]))]
         output_grad = torch.empty_like(output)
         self.ledger.section = self._gradients_arrived
         with self.ledger:

@@ -16,6 +16,7 @@ from planning import plan_command, planning
 from plot import draw
 from post_training import post_training
 from sharing import sharing
+from sparse import sparse
 from speed import one_card, speed
 from tokenizing import tokenizing
 from vision import vision
@@ -27,6 +28,7 @@ PARTS = {
     "hybrid": hybrid,
     "post_training": post_training,
     "sharing": sharing,
+    "sparse": sparse,
     "vision": vision,
     "one_card": one_card,
     "memory": memory,
@@ -55,6 +57,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS)
     parser.add_argument("--rounds", type=int, default=2 if CUDA else 3, help="timed steps of each case")
+    parser.add_argument("--plain-memory", type=float, help="GB that plain transformers may fill in `sparse`")
     parser.add_argument("--output", type=Path, default=Path("runs/bench"), help="for results.json and the plot")
     parser.add_argument("--gpu-check", action="store_true", help="a short run that fails if ours or the planner does")
     args = parser.parse_args()

@@ -11,6 +11,7 @@ A case is a dict, which each rank gets as JSON. These are its keys:
 | one_rank_of | One process does the work of the first of this many ranks, with no engine and no communication |
 | length, documents | The tokens in a timed step, and the number of documents that they form |
 | lengths | The case measures the peak memory of a step at each of these lengths, in place of time |
+| warm_up | The tokens in the step before those, 2,048 by default |
 | section, zero | Keys for the config's `sequence_parallel` and `zero_optimization` sections |
 | checkpointed | A plain model uses transformers' gradient checkpointing |
 | keep | The peer is patched to keep attention's output |

@@ -149,7 +149,7 @@ def measure_seconds(case, contender):
 
 
 def measure_peaks(case, contender):
-    contender.step(make_batch(case, 2048))  # A first step allocates what lasts, such as ZeRO's buffers.
+    contender.step(make_batch(case, case.get("warm_up", 2048)))  # It allocates what lasts, such as ZeRO's buffers.
     report({"peaks": [peak_of_step(contender, make_batch(case, length)) for length in case["lengths"]]})
 
 

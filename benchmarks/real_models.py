@@ -25,6 +25,9 @@ _SIZES = {
     "Qwen3-30B-A3B": {"model_type": "qwen3_moe", "num_hidden_layers": 48, "head_dim": 128},
     "Qwen3.5-9B": {"model_type": "qwen3_5_text"},
     "gpt-oss-120b": {"model_type": "gpt_oss"},
+    "Qwen4": {"model_type": "qwen4_text"},
+    "DeepSeek-V3.2": {"model_type": "deepseek_v32"},
+    "DeepSeek-V4": {"model_type": "deepseek_v4"},
 }
 NAMES = list(_SIZES)
 

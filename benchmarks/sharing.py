@@ -46,7 +46,9 @@ def _trainer(name, answers, rounds):
 
 
 def _chats(shares):
-    job = {**BASE, "script": "measure_chats.py", "length": 6144, "shares": shares, "turns": 20, "turn_length": 200}
+    job = {**BASE, "script": "measure_chats.py", "length": 3072, "shares": shares, "turns": 20, "turn_length": 100}
+    if not CUDA:  # At this width, attention has the share of the work that it has for Llama-8B in a chat of 35K tokens.
+        job["shape"] = llama_shape(hidden=256, intermediate=896, heads=4, kv_heads=1, vocabulary=4096)
     epochs = {key: timed_steps({key: {**job, "section": section}}, 0)[key][0] for key, section in SECTIONS.items()}
     print_header(f"A chat whose turns divide as {shares}", "Tokens", "Rows", "Epoch, s", "Our speed")
     for key, epoch in epochs.items():

@@ -34,6 +34,7 @@ from tests.harness import (
 )
 from tests.kernels.test_kernels import MASKS, NAMES, WITH_SOFTCAP, check_attention
 from tests.models.test_hybrids import MODELS
+from tests.sparse.reference import FORMS, assert_all_close, results
 from tests.trees import answers_to_one_prompt
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no CUDA device")
@@ -97,6 +98,13 @@ def test_blocks_of_several_kernels_merge():
 def test_no_trial_fails(dtype, widths, options):
     kernels = KernelChoice()(Problem(torch.cuda.get_device_capability(), dtype, *widths, **options), 4, CUDA)
     assert kernels.general.name != "math"
+
+
+@needs_kernels
+@pytest.mark.parametrize("form", [*FORMS.values(), (16, 2, 256, 256, 256, 1), (128, 1, 576, 0, 512, 1)], ids=str)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.02), (torch.float32, 1e-4)], ids=str)
+def test_sparse_attention(form, dtype, tolerance):
+    assert_all_close(*results(form, has_sinks=True, dtype=dtype, device="cuda"), tolerance)
 
 
 def test_dropout_is_replayed():

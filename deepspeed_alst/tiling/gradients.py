@@ -128,7 +128,7 @@ class GradientSums:
         return {id(leaf): grad for leaf, grad in zip(reached, leaf_grads, strict=True) if grad is not None}
 
     def _products_with_kept_factors(self, tile: Tile, nodes: Sequence[Any]) -> list[ExpertProduct]:
-        if self._has_one_tile or self._dims[0] is None:
+        if self._has_one_tile or not self._dims or self._dims[0] is None:
             return []
         tiles = self._inputs[0].shape[self._dims[0]] / max(size_of(tile), 1)
         return [

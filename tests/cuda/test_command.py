@@ -86,7 +86,7 @@ def with_images(folder, name, tokens):
     (folder / "data.jsonl").write_text("\n".join([json.dumps({"messages": messages})] * 4))
 
 
-def _run(folder, config, tokens, liger=False, hub_kernels="0"):
+def _run(folder, config, tokens, liger=False, hub_kernels="0", steps=2):
     """Returns the command's output and warnings, its steps' records, and Triton's tuned lengths and launches."""
     (folder / "ds_config.json").write_text(json.dumps(config))
     flags = ["--deepspeed_config=ds_config.json", "--model=model", "--data=data.jsonl", "--output-dir=out"]
@@ -103,7 +103,7 @@ def _run(folder, config, tokens, liger=False, hub_kernels="0"):
         mock.patch.dict(os.environ, USE_HUB_KERNELS=hub_kernels),
         contextlib.redirect_stdout(said),
         warnings.catch_warnings(record=True) as caught,
-        mock.patch("sys.argv", ["train", *flags, f"--max-length={tokens}", "--steps=2"]),
+        mock.patch("sys.argv", ["train", *flags, f"--max-length={tokens}", f"--steps={steps}"]),
         mock.patch.object(budget, "free_on_host", free_on_host),
         mock.patch.object(forecast, "free_on_host", free_on_host),
         mock.patch.object(SourceWeights, "write", return_value=False),
@@ -140,6 +140,15 @@ def test_the_command_trains_on_the_tuned_path(tmp_path, config, name, write, tok
         assert not any(tuned.values())
     if write is with_text:  # The tower's memory is an estimate, and no part of the record.
         assert_predicted(max(records, key=lambda record: record.added))
+
+
+def test_the_command_trains_qwen4_at_a_million_tokens(tmp_path):
+    save_without_values(real_config("Qwen4", max_position_embeddings=1024 * K), tmp_path / "model")
+    (tmp_path / "data.jsonl").write_text(json.dumps({"input_ids": [5] * 1024 * K}))
+    said, warned, (record,), _, _ = run_as_first_rank(_run, tmp_path, README_CONFIG, 1024 * K, steps=1)
+    assert "Plan: 1,048,576 tokens fit" in said and "Saved out/final" in said and not warned
+    print(record.predicted.peak / GIB, record.added / GIB, record.plan)
+    assert record.predicted.peak == pytest.approx(record.added, rel=0.1)
 
 
 def _error_of(folder, **options):

@@ -23,6 +23,7 @@ from deepspeed_alst.planner.search.plan_search import SIZE_SHARE
 from tests import cases
 from tests.harness import batch, build, tiny, with_lora
 from tests.models.test_hybrids import MODELS
+from tests.models.test_sparse import MODELS as SPARSE
 from tests.trees import answers_to_one_prompt
 
 LAYERS, TOKENS = 4, 1024
@@ -47,6 +48,8 @@ def model_of(name):
         return build(tiny("mamba2", n_groups=2, chunk_size=64))
     if name == "zamba2":
         return build(tiny("zamba2", None, chunk_size=64))
+    if name in SPARSE:
+        return build(SPARSE[name]())
     if name in MODELS:
         return build(MODELS[name]())
     if name == "lora":
@@ -125,6 +128,18 @@ def test_formulas_bound_a_layer_with_several_exchange_points(ranks, name, keeps,
     if (name, keeps) == ("zamba2", "graphs"):
         request.applymarker(pytest.mark.xfail(strict=True, reason="docs/memory.md lists this limit."))
     ratios = ranks(2).run(_predicted_over_real, name, keeps, tile, {}, HeadWork.LOSS)
+    assert SIZE_SHARE <= min(peak for peak, _ in ratios) <= 1.5
+
+
+@pytest.mark.parametrize(
+    ("name", "keeps", "tile"),
+    cases.matrix(
+        ["GLM-5", "DeepSeek V4", "Qwen4"], ["graphs", "checkpoints"], [128], always=[("GLM-5", "checkpoints", 128)]
+    ),
+)
+def test_formulas_bound_sparse_attention(ranks, name, keeps, tile):
+    ratios = ranks(2).run(_predicted_over_real, name, keeps, tile, {}, HeadWork.LOSS)
+    print(ratios)
     assert SIZE_SHARE <= min(peak for peak, _ in ratios) <= 1.5
 
 

@@ -19,6 +19,7 @@ from deepspeed_alst.models.intercept.attention import AttentionRoute, intercept_
 from deepspeed_alst.models.sparse.indexers import Arguments, KeyMaker, indexer_of
 from deepspeed_alst.models.state import hooks_except_zero3
 from deepspeed_alst.sparse.torch_kernel import Options
+from deepspeed_alst.trees import tensors_in
 from deepspeed_alst.upstream.patching import patch_attribute
 from deepspeed_alst.zero.hooks import patch_forward, without_zero_hooks
 
@@ -140,7 +141,7 @@ class SparseModule:
             on_call(arguments)
             if self.compressor is None:
                 assert self.indexer is not None
-                return self.indexer.as_result()
+                return self.indexer.as_result(tensors_in(arguments)[0].device)
             hidden = arguments["hidden_states"]
             return hidden.new_empty(1, 1, 0, self.module.head_dim), hidden.new_empty(1, 0, 0, dtype=torch.bool)
 

@@ -56,9 +56,9 @@ class _Cache:
         return self._keys[None]
 
 
-def placeholder() -> Tensor:
+def placeholder(device: torch.device) -> Tensor:
     """Returns what the model gets in place of picked indices. It has no queries, so a mask made from it is empty."""
-    return torch.empty(1, 0, 1, dtype=torch.int32).as_subclass(Opaque)
+    return torch.empty(1, 0, 1, dtype=torch.int32, device=device).as_subclass(Opaque)
 
 
 class KeyMaker:
@@ -107,9 +107,9 @@ class Indexer(KeyMaker):
         """Returns the number of adjacent keys that one pick stands for."""
         return pooling.size
 
-    def as_result(self) -> Any:
+    def as_result(self, device: torch.device) -> Any:
         """Returns what the model's code gets from the module."""
-        return placeholder()
+        return placeholder(device)
 
     def prepare_keys(self, keys: Tensor) -> Tensor:
         """Casts the keys once, as the module would for every call."""
@@ -148,8 +148,8 @@ class BlockIndexer(Indexer):
     def block_size(self, pooling: Pooling) -> int:
         return self.module.block_size  # type: ignore[return-value]
 
-    def as_result(self) -> Any:
-        return None, placeholder()
+    def as_result(self, device: torch.device) -> Any:
+        return None, placeholder(device)
 
     def score(
         self, arguments: Arguments, depths: range, keys: Tensor, pooling: Pooling, candidates: Tensor | None
@@ -182,8 +182,8 @@ class CandidateIndexer(Indexer):
     def keys(self, arguments: Arguments, depths: range) -> tuple[Tensor, Pooling]:
         return arguments["keys"][0], Pooling()
 
-    def as_result(self) -> Any:
-        return placeholder(), placeholder()
+    def as_result(self, device: torch.device) -> Any:
+        return placeholder(device), placeholder(device)
 
     def prepare_keys(self, keys: Tensor) -> Tensor:
         return keys

@@ -16,7 +16,7 @@ from planning import plan_command, planning
 from plot import draw
 from post_training import post_training
 from sharing import sharing
-from sparse import sparse
+from sparse import flagships, sparse
 from speed import one_card, speed
 from tokenizing import tokenizing
 from vision import vision
@@ -29,6 +29,7 @@ PARTS = {
     "post_training": post_training,
     "sharing": sharing,
     "sparse": sparse,
+    "flagships": flagships,
     "vision": vision,
     "one_card": one_card,
     "memory": memory,

@@ -9,7 +9,22 @@ import psutil
 import torch
 from common import CUDA, MIB, print_header, print_row
 from launch import peak_bytes, timed_steps
+from transformers import AutoConfig
 
+from deepspeed_alst.models.loading.lora import Lora
+from deepspeed_alst.planner.command.estimate import Cluster, Estimator
+from deepspeed_alst.planner.costs.cards import CARDS
+
+CARD = CARDS["H200"]
+FLAGSHIPS = [
+    "qwen4_text",
+    "qwen4_moe_text",
+    "deepseek_v32",
+    "deepseek_v4",
+    "glm_moe_dsa",
+    "hy_v4_vl",
+    "mistral_large4",
+]
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "vocab_size": 4096, "num_attention_heads": 4}
 QWEN4 = {
     **SIZES,
@@ -51,6 +66,29 @@ def sparse(args):
     free = torch.cuda.mem_get_info()[1] if CUDA else psutil.virtual_memory().available
     memory = args.plain_memory * 1e9 if args.plain_memory else 0.8 * free
     return {name: _race(name, base, int(math.sqrt(memory / size)) // 20 * 20) for name, (base, size) in MODELS.items()}
+
+
+def flagships(args):
+    """Prints what the planner says that each family's default config needs for 128K tokens, on H200s with ZeRO-3."""
+    print_header("Family", "Weights, billions", "LoRA: GPUs", "Step, s", "In full: GPUs", "Step, s")
+    rows = {}
+    for family in FLAGSHIPS:
+        cells = []
+        for lora in (Lora(16), None):
+            estimator = Estimator(AutoConfig.for_model(family), Cluster(8, CARD.memory, card=CARD), lora)
+            cells += _fewest_gpus(estimator)
+        rows[family] = [f"{estimator.meta_model(torch.bfloat16).weights.total / 1e9:,.0f}", *cells]
+        print_row(family, *rows[family])
+    return rows
+
+
+def _fewest_gpus(estimator):
+    config = {"bf16": {"enabled": True}, "zero_optimization": {"stage": 3}, "sequence_parallel": {"size": 8}}
+    for gpus in (8, 16, 32, 64, 128, 256, 512, 1024):
+        step = estimator.with_gpus(gpus).step(config, 128 * 1024)
+        if step.fits:
+            return [gpus, f"{sum(step.seconds.values()):.0f}"]
+    return ["none", ""]
 
 
 def _race(name, base, length):

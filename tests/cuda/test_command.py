@@ -143,12 +143,12 @@ def test_the_command_trains_on_the_tuned_path(tmp_path, config, name, write, tok
 
 
 def test_the_command_trains_qwen4_at_a_million_tokens(tmp_path):
-    save_without_values(real_config("Qwen4", max_position_embeddings=1024 * K), tmp_path / "model")
+    """The model has one layer of each kind and two more, as all forty take the mock nine minutes."""
+    save_without_values(real_config("Qwen4", num_hidden_layers=4, max_position_embeddings=1024 * K), tmp_path / "model")
     (tmp_path / "data.jsonl").write_text(json.dumps({"input_ids": [5] * 1024 * K}))
     said, warned, (record,), _, _ = run_as_first_rank(_run, tmp_path, README_CONFIG, 1024 * K, steps=1)
     assert "Plan: 1,048,576 tokens fit" in said and "Saved out/final" in said and not warned
-    print(record.predicted.peak / GIB, record.added / GIB, record.plan)
-    assert record.predicted.peak == pytest.approx(record.added, rel=0.1)
+    assert_predicted(record)
 
 
 def _error_of(folder, **options):

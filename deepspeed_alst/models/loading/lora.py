@@ -83,9 +83,10 @@ def _ends_with(name: str, suffix: str) -> bool:
 
 
 def _projections(model: Any) -> list[str]:
-    """Returns the names of all linear layers but the head, routers, indexers and Mamba's `out_proj`.
+    """Returns the names of the linear layers that get an adapter by default.
 
-    An indexer gets no gradient, and PEFT refuses that projection.
+    The head and routers get none. An indexer has no gradient, PEFT refuses Mamba's `out_proj`, and it takes a
+    block-diagonal layer for a dense one.
     """
     names = []
     in_indexers = {module for indexer in indexers_of(model) for module in indexer.modules()}
@@ -97,7 +98,8 @@ def _projections(model: Any) -> list[str]:
         is_named_router = "router" in name.lower() or "router" in type(module).__name__.lower()
         is_gate_of_experts = leaf == "gate" and hasattr(parent, "experts")
         is_mamba_output = leaf == "out_proj" and hasattr(parent, "D")
-        if not (is_named_router or is_gate_of_experts or is_mamba_output or module in in_indexers):
+        is_block_diagonal = type(module).__name__.endswith("GroupedLinear")
+        if not (is_named_router or is_gate_of_experts or is_mamba_output or is_block_diagonal or module in in_indexers):
             names.append(name)
     return names
 

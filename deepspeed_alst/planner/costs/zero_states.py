@@ -221,8 +221,9 @@ class ZeroStates:
         prefetch_bucket = self._zero_option("stage3_prefetch_bucket_size", 5e7, auto=1)
         ahead = _LAYERS_AHEAD * max(prefetch_bucket, layer) if prefetch_bucket else 0
         limit = self._zero_option("stage3_max_live_parameters", 1e9, auto=1e9)
-        in_use = max(layer, self.weights.head)
-        return min(self.weights.total, max(staying, min(staying + ahead, limit)) + in_use)
+        # A layer arrives in one flat buffer, from which its weights are then copied. The head is a single weight.
+        in_use = max(2 * layer, self.weights.head)
+        return min(self.weights.total + layer, max(staying, min(staying + ahead, limit)) + in_use)
 
     def _bucket(self) -> float:
         """Returns the number of gradient elements in a bucket that is reduced at once."""

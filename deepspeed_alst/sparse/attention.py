@@ -53,6 +53,7 @@ class _SparseAttention(torch.autograd.Function):
         ctx.picks = picks._replace(tensors=())
         ctx.options = options
         ctx.key_gradients = keys.gradients
+        ctx.has_one_reader = keys.has_one_reader
         return out
 
     @staticmethod
@@ -68,7 +69,9 @@ class _SparseAttention(torch.autograd.Function):
         sinks_grad = None
         if sinks is not None:
             sinks_grad = -((sinks - lse).exp() * delta).sum(0)
-        return q_grad, grad.new_zeros(()), sinks_grad, None, None, None
+        del table_grad
+        anchor_grad = ctx.key_gradients.take() if ctx.has_one_reader else grad.new_zeros(())
+        return q_grad, anchor_grad, sinks_grad, None, None, None
 
 
 def _chunks(picks: Picks, q: Tensor) -> Iterator[tuple[slice, Tensor]]:

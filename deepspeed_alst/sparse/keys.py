@@ -1,8 +1,7 @@
 """Gathers the keys and values of the whole sequence on every rank, and returns their gradients to their owners."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from deepspeed_alst.devices import accumulation_dtype
@@ -38,29 +37,19 @@ class Keys(NamedTuple):
     itself, and autograd only learns from the `anchor` when that is done.
 
     Attributes:
-        anchor: A scalar whose backward follows that of attention.
+        anchor: A scalar whose backward follows that of attention, or with `has_one_reader` this rank's rows.
         table: The rows of all ranks' tokens by address, `[length, ..., KV heads, row]`.
         gradients: The sums for the table's gradient. A trace has none, and its table is a stand-in.
+        has_one_reader: One call of attention has all queries, so its backward returns the rows' gradient at once.
     """
 
     anchor: Tensor
     table: Tensor
     gradients: KeyGradients | None
+    has_one_reader: bool = False
 
 
 def gather_keys(rows: Tensor, group: Group) -> Keys:
-    """Returns the keys for this rank's whole shard of `rows`. This is collective and differentiable."""
+    """Returns the keys for one call of attention, given this rank's `rows`. This is collective and differentiable."""
     table = gather_rows(rows.detach(), group)
-    gradients = KeyGradients(table, group)
-    return Keys(_Anchor.apply(rows, gradients), table, gradients)
-
-
-class _Anchor(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, gradients: KeyGradients) -> Tensor:
-        ctx.gradients = gradients
-        return rows.new_zeros(())
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.gradients.take(), None
+    return Keys(rows, table, KeyGradients(table, group), has_one_reader=True)

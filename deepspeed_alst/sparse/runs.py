@@ -17,7 +17,7 @@ from deepspeed_alst.parallel.indices import overlap, pieces, span_indices
 from deepspeed_alst.sparse.paths import Paths
 
 _TURNS = 16  # Each rank is dealt tokens at least this often, which evens out packed documents and trees too.
-LONGEST_RUN = 4096
+_LONGEST_RUN = 4096
 
 
 class Pooling(NamedTuple):
@@ -83,17 +83,21 @@ class Runs:
         return arrived.new_zeros(self._shard_length, *rows.shape[1:]).index_add_(0, self._sent_rows, arrived)
 
 
+def turn_length(length: int, size: int) -> int:
+    """Returns how many of a sequence's `length` tokens one of `size` ranks is dealt at a time."""
+    if size == 1:
+        return min(length, _LONGEST_RUN)
+    rounds = max(_TURNS // 2, math.ceil(length / (2 * size * _LONGEST_RUN)))
+    return math.ceil(length / (2 * size * rounds))
+
+
 def _deal(layout: Layout, pooling: Pooling) -> list[list[Run]]:
     """Returns each rank's runs. The ranks take turns forth and back, so that none always gets the later tokens."""
     size, segments = layout.topology.sequence.size, layout.segments
-    turn_length = LONGEST_RUN
-    if size > 1:
-        rounds = max(_TURNS // 2, math.ceil(layout.length / (2 * size * LONGEST_RUN)))
-        turn_length = math.ceil(layout.length / (2 * size * rounds))
     ranks_in_turn = [*range(size), *reversed(range(size))]
     runs: list[list[Run]] = [[] for _ in range(size)]
     row_counts = [0] * size
-    for turn, span in enumerate(pieces(range(layout.length), turn_length)):
+    for turn, span in enumerate(pieces(range(layout.length), turn_length(layout.length, size))):
         rank = ranks_in_turn[turn % len(ranks_in_turn)]
         for index in segments.overlapping(span):
             places = overlap(segments[index].tokens, span)

@@ -77,6 +77,8 @@ class LayerBackward:
         completed = range(max(cut - 1, 0), stop)
         wanted_calls = [number for number in completed if self._points[number].wants_calls_with_gradients]
         calls = {}
+        # Backward must reach a point with weights of its own, even if none of its inputs needs a gradient.
+        anchor = torch.empty(0, requires_grad=True)
 
         def answer(number: int, call: Any) -> Tensor:
             if number in wanted_calls:
@@ -86,13 +88,13 @@ class LayerBackward:
             self._calls_inside[number] = calls.pop(number, None)
             output = forward.outputs[number].get(index)
             backward = functools.partial(self._backward_inside_tile, number)
-            return _PointInsideTile.apply(output.detach, backward, *tensors_in(call))
+            return _PointInsideTile.apply(output.detach, backward, anchor, *tensors_in(call))
 
         skipped = forward.trace.unused(values_at=wanted_calls, graph_to=range(cut, stop + 1))
         roots = tensors_in(forward.run_tile(index, leaves, answer, stop, skipped))
         is_first_run = stop == forward.end
         seeds = forward.tiled.results.gradients(tile, self._grads) if is_first_run else next(self._input_grads)
-        output_grads = self._sums.add(tile, leaves, roots, seeds, fresh=is_first_run, also=outputs)
+        *output_grads, _ = self._sums.add(tile, leaves, roots, seeds, fresh=is_first_run, also=[*outputs, anchor])
 
         for number, grad in enumerate(output_grads):
             if (number, index) in self._partial_grads:
@@ -126,10 +128,12 @@ class _PointInsideTile(torch.autograd.Function):
     """Joins a point's known output, which `output()` returns, to the point's inputs in the first tile's graph."""
 
     @staticmethod
-    def forward(ctx: Any, output: Callable[[], Tensor], backward: Callable[..., Any], *inputs: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, output: Callable[[], Tensor], backward: Callable[..., Any], anchor: Tensor, *inputs: Tensor
+    ) -> Tensor:
         ctx.point_backward = backward
         return output()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.point_backward(grad)
+        return None, None, None, *ctx.point_backward(grad)

@@ -121,7 +121,9 @@ class _ReduceOnArrival:
     def __init__(self, leaf: nn.Module, reduce: Callable[..., None]) -> None:
         self._leaf = leaf
         self._reduce = reduce
-        self._params = [param for param in leaf.parameters() if param.requires_grad]
+        # An indexer of sparse attention gets no gradient, even where it is not frozen.
+        named = [(name, param) for name, param in leaf.named_parameters() if "indexer" not in name.split(".")]
+        self._params = [param for _, param in named if param.requires_grad]
         self._arrived: set[int] = set()
 
     def register(self) -> None:

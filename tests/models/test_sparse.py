@@ -95,6 +95,51 @@ def test_dropout_on_the_latent_s_expansion(ranks):
     ranks(2).run(_with_dropout_on_the_latent)
 
 
+def _train_only_compressors(model):
+    for name, weight in model.named_parameters():
+        weight.requires_grad_("compressor" in name and "indexer" not in name)
+    return model
+
+
+def test_a_compressor_is_trained_when_nothing_before_it_is(ranks):
+    ranks(2).run(
+        matches_oracle, [batch(length=23)], ds_config(tiled_mlp=7), MODELS["DeepSeek V4"](), _train_only_compressors
+    )
+
+
+@pytest.mark.parametrize("checkpoints", [True, extended(False)])
+def test_a_zero3_leaf_with_an_indexer_that_is_not_frozen(ranks, checkpoints):
+    zero = {"leaf_module": {"classes": ["DeepseekV32Attention"]}}
+    config = ds_config(2, 3, zero=zero, activation_checkpointing=checkpoints)
+    ranks(2).run(matches_oracle, [batch(), batch(seed=1)], config, MODELS["DeepSeek V3.2"]())
+
+
+def _after_a_partial_backward():
+    plain, prepared = pair(2, MODELS["Qwen4"](), activation_checkpointing=False)
+    loss = prepared(**batch()).loss
+    torch.autograd.grad(loss, [prepared.model.layers[0].self_attn.q_proj.weight], retain_graph=True)
+    loss.backward()
+    plain(**batch(), use_cache=False).loss.backward()
+    got, expected = (model.model.layers[0].self_attn.v_proj.weight.grad for model in (prepared, plain))
+    dist.all_reduce(got)
+    assert_close({"values": got}, {"values": expected})
+
+
+def test_a_partial_backward_leaves_nothing_behind(ranks):
+    ranks(2).run(_after_a_partial_backward)
+
+
+def _next_random_number():
+    model = with_lora(build(MODELS["Qwen4"]()), dropout=0.1)
+    deepspeed_alst.prepare(model, ds_config())
+    model(**batch(documents=[30, 3, 8])).loss.backward()
+    return torch.rand(()).item()
+
+
+def test_dropout_in_an_indexer_leaves_the_ranks_generators_alike(ranks):
+    assert len(set(ranks(2).run(_next_random_number))) == 1
+
+
 def _selections(config, ids):
     """Returns the keys that the first layer picks for this rank's tokens, here and in plain transformers."""
     plain, prepared = pair(2, config, tiled_mlp=7)
@@ -192,7 +237,7 @@ def _hook_the_indexer(attention):
 
 
 def _bend_the_expansion(attention):
-    attention.kv_b_proj.register_forward_hook(lambda module, args, output: output.tanh())
+    attention.kv_b_proj.register_forward_hook(lambda module, args, output: output.clamp(-12, 12))
 
 
 def _drop_attention_weights(attention):

@@ -139,7 +139,6 @@ def test_formulas_bound_a_layer_with_several_exchange_points(ranks, name, keeps,
 )
 def test_formulas_bound_sparse_attention(ranks, name, keeps, tile):
     ratios = ranks(2).run(_predicted_over_real, name, keeps, tile, {}, HeadWork.LOSS)
-    print(ratios)
     assert SIZE_SHARE <= min(peak for peak, _ in ratios) <= 1.5
 
 

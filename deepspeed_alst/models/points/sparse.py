@@ -89,7 +89,8 @@ class SparseSite(Site):
         assert self._sparse.indexer is not None
         context.for_later_layers.pop(Selection, None)
         candidates = context.for_later_layers.setdefault("candidates", {})
-        with without_zero_hooks([self.module]):
+        # With dropout, each rank draws another amount of numbers, which must not move the program's generator.
+        with RngState(context.device).tile(0), without_zero_hooks([self.module]):
             selection = _sequence(context).select(self._sparse.indexer, arguments, candidates)
         context.for_later_layers[Selection] = selection
         return selection

@@ -213,11 +213,13 @@ def _drops_out(module: nn.Module) -> bool:
 def _expand_if_linear(module: nn.Module, expand: Callable[..., Any], latent: Tensor, rotary: Tensor) -> Any:
     """Returns the expansion, and raises `ValueError` unless that of a sum is the sum of the expansions."""
     result = expand(latent, rotary)
-    with torch.no_grad():
-        other, of_sum = expand(latent.cos(), rotary.cos()), expand(latent + latent.cos(), rotary + rotary.cos())
-        for first, second, expected in zip(result, other, of_sum, strict=True):
+    for scale in (1, 1024):  # Only large values show a clamp.
+        with torch.no_grad():
+            others = scale * latent.cos(), scale * rotary.cos()
+            of_others, of_sum = expand(*others), expand(latent + others[0], rotary + others[1])
+        for first, second, expected in zip(result, of_others, of_sum, strict=True):
             tolerance = 0.05 if expected.itemsize == 2 else 1e-4
-            if (first + second - expected).float().norm() > tolerance * expected.float().norm():
+            if (first.detach() + second - expected).float().norm() > tolerance * expected.float().norm():
                 raise ValueError(
                     f"The kv_b_proj of {type(module).__name__} is not linear, so attention cannot read its latent. "
                     "Remove the bias, hook or adapter that makes it so."

@@ -10,7 +10,7 @@ from deepspeed_alst.planner.costs.common import FP32_BYTES
 from deepspeed_alst.planner.measuring.ledger import Counts
 from deepspeed_alst.planner.measuring.profile import SparseShape
 from deepspeed_alst.sparse.attention import PICKS_AT_ONCE_ON_CPU, PICKS_AT_ONCE_ON_GPU
-from deepspeed_alst.sparse.runs import LONGEST_RUN
+from deepspeed_alst.sparse.runs import turn_length
 from deepspeed_alst.sparse.torch_kernel import COPIED_BYTES
 
 _ADDRESS_BYTES = 4
@@ -54,7 +54,8 @@ class SparseCosts:
         picks_per_query = self._picks_of_last_query()
         if self._on_cpu:
             picks = min(tile * picks_per_query, PICKS_AT_ONCE_ON_CPU)
-            return sums + picks * _BYTES_TO_EXPAND_A_PICK + 4 * COPIED_BYTES
+            copied = min(picks * self._row_bytes, COPIED_BYTES)  # Their gradients and factors are about as large.
+            return sums + picks * _BYTES_TO_EXPAND_A_PICK + 3 * copied
         return sums + min(tile * picks_per_query, PICKS_AT_ONCE_ON_GPU) * _BYTES_TO_EXPAND_A_PICK
 
     def compressor_peak(self) -> float:
@@ -134,7 +135,7 @@ class SparseCosts:
         return min(queries, math.ceil(self._shard / self._runs()))
 
     def _runs(self) -> int:
-        return max(math.ceil(self._shard / LONGEST_RUN), self._documents // self._size, 1)
+        return max(math.ceil(self._shard / turn_length(self._length, self._size)), self._documents // self._size, 1)
 
     def _on_rank(self, of_document: float) -> float:
         return of_document * self._documents / self._size

@@ -14,7 +14,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+from transformers import AutoConfig, AutoModelForCausalLM
 
+from deepspeed_alst.models.structure.families import model_class
 from tests.commands import metrics, run
 from tests.harness import fails_everywhere
 
@@ -69,3 +71,7 @@ def test_saved_runs(ranks, tmp_path, archive, name, with_packed_data):
     ranks(2).run(_resume, tmp_path, name)
     for key in ("loss", "grad_norm", "learning_rate"):
         assert metrics(tmp_path / name, key) == pytest.approx(metrics(tmp_path / f"{name}-unbroken", key), rel=1e-4)
+
+
+def test_emu3_still_loads_without_the_tower_that_its_saved_runs_lack():
+    assert model_class(AutoConfig.for_model("emu3")) is AutoModelForCausalLM

@@ -57,7 +57,8 @@ def model_class(config: PreTrainedConfig) -> Any:
     if class_with_tower is None:
         return AutoModelForCausalLM
     has_text_only_class = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    if has_text_only_class and verdicts().get(class_with_tower) != EXACT:
+    # Emu3's saved runs hold only the text model, and must load that again.
+    if has_text_only_class and (verdicts().get(class_with_tower) != EXACT or config.model_type == "emu3"):
         return AutoModelForCausalLM
     return AutoModelForImageTextToText
 

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from deepspeed_alst.integrations.accelerator import prepare_accelerator
     from deepspeed_alst.integrations.trainer import SequenceParallelMixin, Trainer
     from deepspeed_alst.loss.reduce import reduce_loss
+    from deepspeed_alst.runtime.generate import generate
     from deepspeed_alst.runtime.guard import guard_steps
     from deepspeed_alst.runtime.logprobs import token_logprobs, token_losses
     from deepspeed_alst.runtime.prepare import initialize, prepare
@@ -19,6 +20,7 @@ __all__ = [
     "SequenceParallelMixin",
     "Trainer",
     "compat",
+    "generate",
     "guard_steps",
     "initialize",
     "prepare",
@@ -37,6 +39,7 @@ __all__ = [
 _MODULE_OF = {
     "SequenceParallelMixin": "integrations.trainer",
     "Trainer": "integrations.trainer",
+    "generate": "runtime.generate",
     "guard_steps": "runtime.guard",
     "initialize": "runtime.prepare",
     "prepare": "runtime.prepare",

@@ -133,6 +133,8 @@ def _add_plan_flags(parser: argparse.ArgumentParser) -> None:
     )
     add_override_flag(parser)
     add("--image-patches", type=at_least(1), help="plan for rows full of images of so many patches")
+    add("--answers", type=at_least(1), default=16, help="samples of one prompt, for generate (default: 16)")
+    add("--answer-length", type=token_count, default=1024, help="tokens in such a sample (default: 1K)")
     add_lora_flags(parser)
     add("--gpus-per-node", type=at_least(1), default=8, help="(default: 8)")
     add("--host-memory", type=_memory_size, default=math.inf, help="of a node (default: no limit)")
@@ -179,10 +181,12 @@ def _ask_planner(parser: argparse.ArgumentParser, args: argparse.Namespace) -> t
     from deepspeed_alst.models.loading.overrides import with_overrides
     from deepspeed_alst.planner.command.estimate import Estimator
     from deepspeed_alst.planner.command.report import model_positions, plan, recommend
+    from deepspeed_alst.planner.costs.prompt_costs import Sampling
 
     cluster = _cluster_from_flags(parser, args)
     model_config = with_overrides(load_model_config(args.model, trust_remote_code=False), args.config_overrides)
-    estimator = Estimator(model_config, cluster, Lora.from_flags(args), args.image_patches)
+    sampling = Sampling(args.answers, args.answer_length)
+    estimator = Estimator(model_config, cluster, Lora.from_flags(args), args.image_patches, sampling)
     if args.config:
         return plan(estimator, load_config(args.config), args.length), cluster
     length = args.length or model_positions(estimator)

@@ -1,10 +1,8 @@
 """Trains in a plain accelerate loop with one added call, `prepare_accelerator`.
 
-Launch it on two GPUs:
+Launch it on two GPUs or two CPU ranks:
 
     deepspeed --num_gpus 2 examples/accelerate_loop.py
-
-On CPUs, accelerate runs on one rank only: pass `--num_gpus 1`, and a `--config` whose `size` is 1.
 """
 
 import argparse

@@ -1,10 +1,8 @@
 """Trains with TRL's `DPOTrainer`, which `SequenceParallelMixin` makes sequence-parallel.
 
-Launch it on two GPUs:
+Launch it on two GPUs or two CPU ranks:
 
     deepspeed --num_gpus 2 examples/trl_dpo.py
-
-On CPUs, TRL runs on one rank only: pass `--num_gpus 1`, and a `--config` whose `size` is 1.
 """
 
 import argparse

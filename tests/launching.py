@@ -69,7 +69,7 @@ def run_script_on_rank(folder, script, *arguments):
 
 
 def on_cpu_ranks(function):
-    """Runs `function` on a rank with accelerate set up for gloo. Without a GPU, it would count only one process."""
+    """Runs `function` on a rank with accelerate set up for gloo, as the plain trainers need on CPUs."""
 
     @functools.wraps(function)
     def wrapped(*args, **kwargs):
@@ -79,11 +79,6 @@ def on_cpu_ranks(function):
             return function(*args, **kwargs)
 
     return wrapped
-
-
-@on_cpu_ranks
-def run_accelerate_script_on_rank(folder, script, *arguments):
-    return run_script_on_rank(folder, script, *arguments)
 
 
 @contextlib.contextmanager

@@ -24,7 +24,6 @@ from tests.launching import (
     loss_on_text,
     make_clone,
     printed_losses,
-    run_accelerate_script_on_rank,
     run_command,
     run_script_on_rank,
 )
@@ -153,20 +152,27 @@ def test_grpo(ranks, clone, model_folder):
 
 @covers("accelerate_loop.py", "trainer.json")
 def test_accelerate_loop(ranks, clone):
-    output = ranks(2).run(run_accelerate_script_on_rank, clone, "examples/accelerate_loop.py")[0]
+    output = launch(ranks, clone, "accelerate_loop.py")
     assert_loss_falls(output, steps=4)
 
 
 @covers("trl_dpo.py", "trainer.json")
 def test_trl_dpo(ranks, clone):
-    output = ranks(2).run(run_accelerate_script_on_rank, clone, "examples/trl_dpo.py")[0]
+    output = launch(ranks, clone, "trl_dpo.py")
     assert_loss_falls(output, steps=4)
     assert printed_losses(output)[0] == pytest.approx(math.log(2), abs=1e-4)
 
 
+@covers("trl_grpo.py", "trainer.json")
+def test_trl_grpo(ranks, clone):
+    """A random model never names the thing and never stops, so it gets the reward of twelve tokens."""
+    output = launch(ranks, clone, "trl_grpo.py", "--steps=1", "--rooms=4")
+    assert "'reward': '-1.2'" in output
+
+
 @pytest.mark.extended
 @pytest.mark.parametrize("example", ["accelerate_loop.py", "trl_dpo.py"])
-def test_accelerate_examples_run_on_one_cpu_rank_without_help(ranks, clone, example):
+def test_accelerate_examples_run_on_one_rank(ranks, clone, example):
     change_json(clone / TRAINER_CONFIG, sequence_parallel={"size": 1})
     assert_loss_falls(launch(ranks, clone, example, rank_count=1), steps=4)
 

@@ -31,6 +31,7 @@ def prepare_accelerator(accelerator: Accelerator) -> Accelerator:
         raise ValueError(f"This Accelerator needs a DeepSpeedPlugin whose config has a {SECTION} section.")
     if accelerator.deepspeed_engine_wrapped is not None:
         raise ValueError("This Accelerator has prepared a model already. Call prepare_accelerator before its prepare.")
+    upstream.count_cpu_ranks()
     settings = settings_for_launch(accelerator.deepspeed_plugin.deepspeed_config, accelerator.num_processes)
 
     def start_engine(**kwargs: Any) -> Any:
@@ -48,8 +49,8 @@ def settings_for_launch(config: ConfigSource, num_processes: int) -> Settings:
     start_distributed()
     if num_processes != world_group().size:
         raise ValueError(
-            f"accelerate counts {num_processes} of the {world_group().size} ranks, as it does without a GPU. "
-            "On CPUs, use deepspeed_alst.initialize or the training command."
+            f"accelerate counts {num_processes} of the {world_group().size} ranks. Start the program with "
+            "`deepspeed your_script.py`, and give accelerate the DeepSpeed config when you first set it up."
         )
     if num_processes % settings.size:
         raise ValueError(f"{SECTION}.size {settings.size} must divide the world size {num_processes}.")

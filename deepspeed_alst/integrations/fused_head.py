@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from deepspeed_alst.batch.documents import IGNORE
-from deepspeed_alst.loss.logprobs import STATISTICS, Logprobs
+from deepspeed_alst.loss.logprobs import STATISTICS, Logprobs, LogprobsInSupport
 from deepspeed_alst.models.queries import QUERY, TokenQuery
 from deepspeed_alst.upstream.trl import FUSED_HEAD_FLAG, fused_output
 
@@ -23,19 +23,23 @@ class FusedHead:
         if unknown:
             raise ValueError(f"This trainer asks its head for {sorted(unknown)}. Use token_losses instead.")
         self._statistics = tuple(name for name in STATISTICS if name in options["outputs"])
-        self._query = TokenQuery(Logprobs(options["temperature"], self._statistics))
+        self._logprobs = Logprobs(options["temperature"], self._statistics)
         self._has_routers = any(re.search("expert|router|moe", name) for name, _ in options["model"].named_parameters())
 
     def __call__(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not kwargs.pop(FUSED_HEAD_FLAG, False):
             return forward(*args, **kwargs)
-        for name in ("support_ids", "score_ids"):
-            if kwargs.get(name) is not None:
-                raise ValueError(f"The {name} of TRL's fused head cannot be sharded. Use token_losses instead.")
+        if kwargs.get("score_ids") is not None:
+            raise ValueError("The score_ids of TRL's fused head cannot be sharded. Use token_losses instead.")
+        query, support = TokenQuery(self._logprobs), kwargs.pop("support_ids", None)
+        if support is not None:
+            if kwargs.get("shift_labels") is None:  # Then it lines up with the labels, and not with their predictions.
+                support = support.roll(-1, 1)
+            query = TokenQuery(LogprobsInSupport(self._logprobs), by_position=support)
         if kwargs.get("output_router_logits") and not self._has_routers:
             # TRL asks every model of a family with experts. Without experts, the family's balance loss would fail.
             kwargs["output_router_logits"] = False
-        output = forward(*args, **{**kwargs, QUERY: self._query})
+        output = forward(*args, **{**kwargs, QUERY: query})
         targets = kwargs.get("shift_labels")
         if targets is None:
             targets = kwargs["labels"][:, 1:]

@@ -1,5 +1,6 @@
 """Runs a part of a TRL trainer on each replica's first rank, its leader, and shares the result with the other ranks."""
 
+import functools
 import pickle
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
@@ -15,6 +16,10 @@ from deepspeed_alst.upstream import trl
 from deepspeed_alst.upstream.patching import patch_attribute
 from deepspeed_alst.zero.hooks import without_zero_hooks
 
+# Leaders meet for one of these, or before a function from `on_whole_replica`, which has a number from 0.
+_GATHER = -1
+_END = -2
+
 
 class Outcome(NamedTuple):
     """An `Outcome` holds the result or the error of a leader's work. On other ranks, both fields are None."""
@@ -26,7 +31,8 @@ class Outcome(NamedTuple):
 class LeaderRunner:
     """A `LeaderRunner` runs work on the leaders while the other ranks wait, and raises any error on all ranks.
 
-    `models` is the live list of the trainer's prepared models. They run unsharded during the work.
+    `models` is the live list of the trainer's prepared models. They run unsharded during the work, except in a
+    function from `on_whole_replica`, which the waiting ranks join.
     """
 
     def __init__(self, trainer: Any, replicas: Replicas, models: Sequence[PreparedModel]) -> None:
@@ -34,6 +40,17 @@ class LeaderRunner:
         self._replicas = replicas
         self._models = models
         self._another_leader_failed = False
+        self._functions: list[Callable[..., Any]] = []
+        self._alone: ExitStack | None = None  # It undoes what lets the leader work alone.
+
+    def on_whole_replica(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Returns a stand-in for `function`, by which a leader has its whole replica call that. All ranks call this.
+
+        The other ranks get the positional arguments only, and `function` must raise on all of them or on none. Pass
+        `joins_replicas=True` if it waits for the other replicas too. Outside the leader's work, it is a plain call.
+        """
+        self._functions.append(function)
+        return functools.partial(self._call_on_replica, len(self._functions) - 1)
 
     def run(self, work: Callable[[], Any]) -> Any:
         """Returns the leader's `work()` on every rank of its replica. All ranks call this."""
@@ -47,22 +64,20 @@ class LeaderRunner:
         exchange.
         """
         if not self._replicas.is_leader:
+            self._join_calls_of_leader()
             return Outcome()
         self._another_leader_failed = False
-        with ExitStack() as stack:
-            stack.enter_context(patch_attribute(self._replicas, "before_collective", self._raise_if_another_failed))
-            # One of ZeRO-3's hooks stays active while weights are gathered, and it would wait for all ranks.
-            modules = [self._trainer.model, *(prepared.model for prepared in self._models)]
-            stack.enter_context(without_zero_hooks(modules))
-            for prepared in self._models:
-                stack.enter_context(patch_attribute(prepared, "is_alone", True))
-            try:
-                outcome = Outcome(result=work())
-            except Exception as error:
-                outcome = Outcome(error=error)
+        self._begin_alone()
+        try:
+            outcome = Outcome(result=work())
+        except Exception as error:
+            outcome = Outcome(error=error)
+        finally:
+            self._end_alone()
+        share_first(None, self._replicas.members)
         if not self._another_leader_failed:
             with suppress(Exception):  # `share` raises the error, on all ranks.
-                gather_or_raise(self._replicas.peers, outcome.error)
+                self._meet_other_leaders(_END, outcome.error)
         return outcome
 
     def share(self, outcome: Outcome, for_other_ranks: Callable[[Any], Any] = lambda result: result) -> Any:
@@ -86,9 +101,53 @@ class LeaderRunner:
             torch.set_rng_state(rng_state)
         return result
 
-    def _raise_if_another_failed(self) -> None:
+    def _begin_alone(self) -> None:
+        self._alone = stack = ExitStack()
+        meet = functools.partial(self._meet_other_leaders, _GATHER)
+        stack.enter_context(patch_attribute(self._replicas, "before_collective", meet))
+        # One of ZeRO-3's hooks stays active while weights are gathered, and it would wait for all ranks.
+        modules = [self._trainer.model, *(prepared.model for prepared in self._models)]
+        stack.enter_context(without_zero_hooks(modules))
+        for prepared in self._models:
+            stack.enter_context(patch_attribute(prepared, "is_alone", True))
+
+    def _end_alone(self) -> None:
+        assert self._alone is not None
+        self._alone.close()
+        self._alone = None
+
+    def _call_on_replica(self, number: int, *args: Any, joins_replicas: bool = False, **own_kwargs: Any) -> Any:
+        function = self._functions[number]
+        if self._alone is None:
+            return function(*args, **own_kwargs)
+        if joins_replicas:
+            self._meet_other_leaders(number)
+        share_first((number, args), self._replicas.members)
+        self._end_alone()
         try:
-            gather_or_raise(self._replicas.peers, None)
+            return function(*args, **own_kwargs)
+        finally:
+            self._begin_alone()
+
+    def _join_calls_of_leader(self) -> None:
+        while (message := share_first(None, self._replicas.members)) is not None:
+            number, args = message
+            try:
+                self._functions[number](*args)
+            except torch.OutOfMemoryError:
+                raise  # Only this rank has it.
+            except Exception:
+                continue  # The leader has the same error, and decides what follows.
+
+    def _meet_other_leaders(self, purpose: int, error: Exception | None = None) -> None:
+        """Raises on all leaders if one has failed, or if they have come for different collectives."""
+        try:
+            purposes = gather_or_raise(self._replicas.peers, error, [purpose])
+            if purposes.count([purpose]) < len(purposes):
+                raise ValueError(
+                    "The replicas do not sample and gather in the same order. With a vLLM server, or with "
+                    "ds3_gather_for_generation=False, each must sample as often in a rollout as the others."
+                )
         except Exception:
             self._another_leader_failed = True
             raise

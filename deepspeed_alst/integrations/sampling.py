@@ -1,18 +1,20 @@
 """Adapts the TRL trainers that sample from a model.
 
-Sampling is not sharded. A replica's first rank, its leader, samples and scores as the replica's one device would, and
-the other ranks get the result.
+A replica's first rank, its leader, runs the rollout as the replica's one device would, and the other ranks get the
+result. They join the leader only to generate.
 """
 
 import functools
 import random
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from deepspeed_alst.devices import seeded
+from deepspeed_alst.integrations.generation import GroupGeneration
 from deepspeed_alst.integrations.leader import LeaderRunner
 from deepspeed_alst.integrations.replicas import Replicas
 from deepspeed_alst.parallel.collectives import gather_or_raise, share_first
@@ -49,15 +51,16 @@ class OneDeviceForward:
         return hash((self._trainer.args.seed, step, self._passes_in_step)) % 2**63
 
 
-def adapt_gkd_sampling(trainer: Any, leader: LeaderRunner) -> None:
-    """Makes all ranks of a `GKDTrainer` agree on whether to sample a batch, and makes only the leaders sample."""
+def adapt_gkd_sampling(trainer: Any, leader: LeaderRunner, generation: GroupGeneration) -> None:
+    """Makes all ranks of a `GKDTrainer` agree on whether to sample a batch, and has the leaders lead the sampling."""
 
     def choose_alike(choose: Callable[..., Any], inputs: Any) -> Any:
         random.setstate(share_first(random.getstate(), world_group()))
         return choose(inputs)
 
     def generate_on_leader(generate: Callable[..., Any], *args: Any) -> list[Tensor]:
-        tensors = leader.run(lambda: [tensor.cpu() for tensor in generate(*args)])
+        with generation.offered(replaces_own_generate=True):
+            tensors = leader.run(lambda: [tensor.cpu() for tensor in generate(*args)])
         return [tensor.to(trainer.accelerator.device) for tensor in tensors]
 
     trl.wrap_gkd_sampling_choice(trainer, choose_alike)
@@ -71,7 +74,8 @@ class Rollouts:
     steps run on the leaders. The rest, such as reward models and log-probabilities, runs sharded on all ranks.
     """
 
-    def __init__(self, trainer: Any, replicas: Replicas, leader: LeaderRunner) -> None:
+    def __init__(self, trainer: Any, replicas: Replicas, leader: LeaderRunner, generation: GroupGeneration) -> None:
+        self._generation = generation
         self._trainer = trainer
         self._replicas = replicas
         self._leader = leader
@@ -117,7 +121,10 @@ class Rollouts:
             gather_or_raise(world_group(), None)
         if self._has_environments:  # The leader's environments have added their observations to its prompts.
             prompts[:] = share_first(prompts, self._replicas.members)
-        with trl.weights_gathered(self._trainer):
+        # vLLM gathers the weights that it is sent itself. A `rollout_func` may rely on an unsharded `model.generate`.
+        gathering = nullcontext() if self._trainer.args.use_vllm else trl.weights_gathered(self._trainer)
+        has_own_rollout = getattr(self._trainer, "rollout_func", None) is not None
+        with gathering, self._generation.offered(replaces_own_generate=not has_own_rollout):
             outcome = self._leader.attempt(functools.partial(generate, prompts))
         result = self._leader.share(outcome, for_other_ranks=_without_extra_fields)
         if self._scoring_classes:

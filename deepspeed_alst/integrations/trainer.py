@@ -23,7 +23,7 @@ from deepspeed_alst.models.queries import QUERY
 from deepspeed_alst.models.structure.parts import language_model
 from deepspeed_alst.runtime.prepare import initialize
 from deepspeed_alst.upstream import trainer as upstream
-from deepspeed_alst.upstream.accelerate import gather_replaced
+from deepspeed_alst.upstream.accelerate import count_cpu_ranks, gather_replaced
 from deepspeed_alst.upstream.patching import patch_attribute
 from deepspeed_alst.upstream.trl import record_rollout_sizes
 
@@ -44,6 +44,7 @@ class SequenceParallelMixin(upstream.TrainerHooks):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         upstream.check_trainer(transformers.Trainer)
+        count_cpu_ranks()
         self._engine_only_evaluates = False
         self._wants_only_loss = False
         self._trl = TrlSupport(self)

@@ -15,10 +15,12 @@ from torch import nn
 from deepspeed_alst.config import SECTION, Settings, load_config, zero_stage
 from deepspeed_alst.integrations.distillation import distillation_loss
 from deepspeed_alst.integrations.fused_head import FusedHead
+from deepspeed_alst.integrations.generation import GroupGeneration
 from deepspeed_alst.integrations.grouping import keep_groups_together
 from deepspeed_alst.integrations.leader import LeaderRunner
 from deepspeed_alst.integrations.replicas import Replicas
 from deepspeed_alst.integrations.sampling import OneDeviceForward, Rollouts, adapt_gkd_sampling
+from deepspeed_alst.integrations.vllm import VllmOnReplicas, start_vllm
 from deepspeed_alst.models.forward.prepared import PreparedModel, prepared_of
 from deepspeed_alst.models.structure.parts import language_model
 from deepspeed_alst.runtime.prepare import prepare
@@ -62,6 +64,7 @@ class TrlSupport:
         with (
             trl.fused_heads_recorded(trainer_class, self._record_fused_head),
             trl.set_seed_replaced(trainer_class, self._set_seed_by_replica),
+            trl.vllm_generation_wrapped(trainer_class, self._start_vllm),
             self.sharding_frozen_models(),
         ):
             yield
@@ -75,8 +78,9 @@ class TrlSupport:
         reduces_loss_itself = any(name not in _WITH_ANY_LOSS_REDUCTION for name in self._names)
         if reduces_loss_itself and settings.loss_reduction != "token":
             raise ValueError(f'TRL reduces the loss itself. Set {SECTION}.loss_reduction to "token".')
-        if self._has_rollouts:
-            _refuse_sampling_engines(args)
+        self._replicas = replicas
+        if getattr(args, "use_transformers_continuous_batching", False):
+            raise ValueError(f"use_transformers_continuous_batching cannot be combined with {SECTION}. Remove it.")
         uses_autocast = load_config(args.deepspeed).get("torch_autocast", {}).get("enabled")
         if getattr(args, "cast_lm_head_to_fp32", False) and uses_autocast:
             raise ValueError("cast_lm_head_to_fp32 cannot be combined with the config's torch_autocast. Remove one.")
@@ -86,11 +90,17 @@ class TrlSupport:
     def adapt_trainer(self, settings: Settings, replicas: Replicas) -> None:
         """Takes over the sampling and the distillation loss of the trainer, once it has been constructed."""
         trainer = self._trainer
-        if self._has_rollouts:
-            _refuse_sampling_from_partitioned_weights(trainer)
-            Rollouts(trainer, replicas, LeaderRunner(trainer, replicas, self._models)).install()
-        elif "GKDTrainer" in self._names:
-            adapt_gkd_sampling(trainer, LeaderRunner(trainer, replicas, self._models))
+        if self.samples:
+            leader = LeaderRunner(trainer, replicas, self._models)
+            generation = GroupGeneration(trainer, leader, self._models)
+            if not self._has_rollouts:
+                adapt_gkd_sampling(trainer, leader, generation)
+            else:
+                Rollouts(trainer, replicas, leader, generation).install()
+                if trainer.args.use_vllm:
+                    VllmOnReplicas(trainer.vllm_generation, replicas, leader).install()
+                elif replicas.count > 1:
+                    _refuse_tools_with_partitioned_weights(trainer)
         if settings.share_prefixes and any(name in _WITH_GROUPS for name in self._names):
             keep_groups_together(trainer)
         if "DistillationTrainer" in self._names:
@@ -127,6 +137,9 @@ class TrlSupport:
             stacklevel=1,
         )
         return False
+
+    def _start_vllm(self, generation_class: Callable[..., Any], **options: Any) -> Any:
+        return start_vllm(self._trainer.args, self._replicas, generation_class, **options)
 
     def _record_fused_head(self, options: dict[str, Any]) -> None:
         self._fused_heads[options["model"]] = FusedHead(options)
@@ -177,20 +190,14 @@ def size_rollouts_by_replicas(args: Any, replicas: int) -> None:
         )
 
 
-def _refuse_sampling_engines(args: Any) -> None:
-    for option in ("use_vllm", "use_transformers_continuous_batching"):
-        if getattr(args, option, False):
-            raise ValueError(f"{option} cannot be combined with {SECTION}. Remove it, or sample in a rollout_func.")
-
-
-def _refuse_sampling_from_partitioned_weights(trainer: Any) -> None:
+def _refuse_tools_with_partitioned_weights(trainer: Any) -> None:
     stays_partitioned = (
         zero_stage(load_config(trainer.args.deepspeed)) == 3 and not trainer.args.ds3_gather_for_generation
     )
-    if stays_partitioned and not getattr(trainer, "rollout_func", None):
+    if stays_partitioned and getattr(trainer, "tools", None) and not getattr(trainer, "rollout_func", None):
         raise ValueError(
-            f"ds3_gather_for_generation=False cannot be combined with {SECTION}, as one rank of a replica "
-            "samples. Remove it, or sample elsewhere in a rollout_func."
+            "ds3_gather_for_generation=False cannot be combined with tools and several replicas, as those would "
+            "sample a different number of times. Remove it, or set use_vllm."
         )
 
 

@@ -45,17 +45,19 @@ class Head:
 
         return self._run_in_tiles(TiledSum, tile_loss, "sum", hidden, targets, weights.to(hidden.device))
 
-    def per_token(self, function: PerToken, hidden: Tensor, targets: Tensor, teacher: "Teacher | None") -> Tensor:
-        """Returns `function(logits, targets)`, or `function(logits, targets, teacher_logits)` with a teacher.
+    def per_token(
+        self, function: PerToken, hidden: Tensor, targets: Tensor, teacher: "Teacher | None", *others: Tensor
+    ) -> Tensor:
+        """Returns `function(logits, targets, *others)`, or `function(logits, targets, teacher_logits)` with a teacher.
 
         Tokens without a target get zeros.
         """
 
-        def alone(hidden: Tensor, targets: Tensor) -> Tensor:
-            return function(self.logits(hidden), targets)
+        def alone(hidden: Tensor, targets: Tensor, *others: Tensor) -> Tensor:
+            return function(self.logits(hidden), targets, *others)
 
         if teacher is None:
-            return self._run_in_tiles(TiledCall, alone, "cat", hidden, targets)
+            return self._run_in_tiles(TiledCall, alone, "cat", hidden, targets, *others)
         teacher_head = teacher.head
 
         def with_teacher(hidden: Tensor, targets: Tensor, teacher_hidden: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from deepspeed_alst.devices import accumulation_dtype
@@ -29,6 +30,26 @@ class Logprobs:
 
     def __call__(self, logits: Tensor, targets: Tensor) -> Tensor:
         return _TargetLogprob.apply(tempered(logits, self.temperature), targets, self.statistics)
+
+
+@dataclass(frozen=True)
+class LogprobsInSupport:
+    """Equals `of_vocabulary`, except that the target's probability is normalized over the tokens of its `support`.
+
+    `support` is `[tokens, candidates]`, padded with -1. It holds what a sampler with top-k or top-p could have drawn.
+    """
+
+    of_vocabulary: Logprobs
+
+    def __call__(self, logits: Tensor, targets: Tensor, support: Tensor) -> Tensor:
+        ids = torch.cat([targets[:, None], support], 1)
+        scores = logits.gather(1, ids.clamp(min=0)).to(accumulation_dtype(logits.dtype))
+        scores = tempered(scores, self.of_vocabulary.temperature)
+        is_rival = (support >= 0) & (support != targets[:, None])
+        margins = (scores[:, 1:] - scores[:, :1]).where(is_rival, LOG_ZERO)
+        logprobs = -F.softplus(margins.logsumexp(1, keepdim=True))
+        statistics = self.of_vocabulary(logits.clone(), targets)[:, 1:]  # It overwrites its logits.
+        return torch.cat([logprobs, statistics], 1)
 
 
 def tempered(logits: Tensor, temperature: float) -> Tensor:

@@ -24,12 +24,14 @@ class TokenQuery:
         teacher: The answer to a `TeacherQuery`, if `function` takes a teacher's logits.
         labels: The batch's labels, for a caller that cannot pass them to the model itself.
         may_fail: The function is a user's. It must then return one column, and its error is raised on every rank.
+        by_position: It is `[batch, seq, ...]`. If given, `function` also takes its entries for the tile's positions.
     """
 
     function: PerToken
     teacher: Teacher | None = None
     labels: Tensor | None = None
     may_fail: bool = False
+    by_position: Tensor | None = None
 
     @property
     def is_alike_for_copies(self) -> bool:
@@ -37,7 +39,7 @@ class TokenQuery:
 
         A user's function may draw random numbers, and a teacher may not take the tokens for copies.
         """
-        return not self.may_fail and self.teacher is None
+        return not self.may_fail and self.teacher is None and self.by_position is None
 
 
 @dataclass

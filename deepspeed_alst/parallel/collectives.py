@@ -103,6 +103,14 @@ def share_first(value: Any, group: Group) -> Any:
     return box[0]
 
 
+def tensor_of_first(tensor: Tensor, group: Group) -> Tensor:
+    """Returns the `tensor` of the group's first rank, on every rank. It may overwrite the other ranks' own."""
+    if group.size > 1:
+        tensor = tensor.contiguous()
+        dist.broadcast(tensor, group.ranks[0], group=group.handle)
+    return tensor
+
+
 def gather_or_raise(group: Group, error: Exception | None, values: Sequence[int] = ()) -> list[list[int]]:
     """Raises on every rank if any rank has an `error`, and otherwise returns every rank's `values`.
 

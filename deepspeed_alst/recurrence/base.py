@@ -56,7 +56,7 @@ class Recurrence:
     def step(self, tokens: Sequence[Tensor], state: Tensor | None, final: bool) -> tuple[Tensor, Tensor | None]:
         """Runs tokens of one document, from `state` or, if that is None, from the document's start.
 
-        Returns their output and, if `final`, the state after them.
+        Returns their output and, if `final`, the state after them. A batch has a document in each row.
         """
         raise NotImplementedError
 

@@ -108,9 +108,9 @@ class Mamba1Scan(Recurrence):
     def step(self, tokens: Sequence[Tensor], state: Tensor | None, final: bool) -> _OutputAndState:
         x = tokens[0]
         channels, state_size = self._rates.shape
-        each_column = torch.eye(state_size, dtype=x.dtype, device=x.device)[None]
+        each_column = torch.eye(state_size, dtype=x.dtype, device=x.device).expand(len(x), -1, -1)
         no_column = torch.zeros_like(each_column)
-        zeros = x.new_zeros(1, state_size, channels)
+        zeros = x.new_zeros(len(x), state_size, channels)
         runs = [tokens]
         writing_tokens = reading_tokens = 0
         if state is not None:

@@ -76,7 +76,8 @@ class TiledMixer(TiledCall):
     """Equals this rank's part of `function(advance, *args)` on each whole document alone. All ranks call it together.
 
     With `keeps_products`, a tile that runs twice in a pass runs the GEMMs before its first recurrence only once. With
-    `keeps_graphs`, backward reruns nothing.
+    `keeps_graphs`, backward reruns nothing. Forward gives `keep_last_states` the states after each of this rank's
+    spans, by the span's last place, and states of zeros.
     """
 
     def __init__(
@@ -90,7 +91,9 @@ class TiledMixer(TiledCall):
         keeps_products: bool,
         keeps_graphs: bool = False,
         rng: RngState | None = None,
+        keep_last_states: Callable[[dict[int, Any], list[Tensor]], None] | None = None,
     ) -> None:
+        self._keep_last_states = keep_last_states
         self._trace = trace
         self._recurrence_count = len(trace.states)
         self._all_spans = spans
@@ -117,12 +120,17 @@ class TiledMixer(TiledCall):
         kept = [
             torch.zeros(rows, *shape.offset, dtype=shape.dtype, device=inputs[0].device) for shape in self._trace.states
         ]
+        last_states = {}
         for span, states in zip(self._spans, states_by_span, strict=True):
             for tile in span.tiles:
                 for kept_states, state in zip(kept, states, strict=True):
                     if self.differentiable and state is not None:
                         kept_states[self._index(tile)] = state
                 states = self._forward_tile(inputs, tile, states)
+            if self._keep_last_states:
+                last_states[span.last_place] = states
+        if self._keep_last_states:
+            self._keep_last_states(last_states, [shape.zero(inputs[0].device).offset for shape in self._trace.states])
         return [*kept, *transitions]
 
     def backward(

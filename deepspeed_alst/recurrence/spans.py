@@ -42,11 +42,13 @@ class Span(NamedTuple):
     Attributes:
         number: Its index among all ranks' spans, in the order of the sequence.
         goes_on: Whether any other span starts from the state after its last token.
+        last_place: The place of that token.
     """
 
     number: int
     tiles: list[ScanTile]
     goes_on: bool
+    last_place: int
 
 
 class _HeldTokens(NamedTuple):
@@ -60,15 +62,18 @@ class _HeldTokens(NamedTuple):
 class Spans:
     """Sees the sequence as a forest of spans. A span ends where a rank's run of tokens does, and where a tree branches.
 
-    `any_goes_on` tells whether any span starts from another's state. If none does, mixers need no exchange.
+    `any_goes_on` tells whether any span starts from another's state. If none does, mixers need no exchange. Spans also
+    end before the places in `stops`, for a caller that wants the states there.
     """
 
-    def __init__(self, topology: Topology, segments: Segments, ring_spans: RingSpans) -> None:
+    def __init__(
+        self, topology: Topology, segments: Segments, ring_spans: RingSpans, stops: Sequence[int] = ()
+    ) -> None:
         self._group = topology.sequence
         self._segments = segments
         self._document_starts = [segment.start for segment in segments if segment.parent is None]
         self.shard_length = segments.length // topology.sequence.size
-        branches = _branch_points(segments)
+        branches = sorted({*_branch_points(segments), *stops})
         self._all: list[_HeldTokens] = []
         for rank in range(topology.sequence.size):
             ring_rank, ulysses_rank = divmod(rank, topology.ulysses.size)
@@ -97,7 +102,7 @@ class Spans:
                 parts = [*pieces(places[:-tail], tile_size), places[-tail:]]
             else:
                 parts = pieces(places, tile_size)
-            spans.append(Span(number, [self._tile(part, origin) for part in parts], goes_on))
+            spans.append(Span(number, [self._tile(part, origin) for part in parts], goes_on, places[-1]))
         return spans
 
     def first_states(self, spans: Sequence[Span], summaries: Sequence[Summary]) -> list[Tensor]:

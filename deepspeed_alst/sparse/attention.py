@@ -48,7 +48,7 @@ class _SparseAttention(torch.autograd.Function):
             sinks = sinks.to(lse.dtype)
         with autocast(q.device, None):
             for chunk, rows in _chunks(picks, q):
-                _kernel_for(q).forward(q[chunk], table, rows, sinks, options, out[chunk], lse[chunk])
+                kernel_for(q).forward(q[chunk], table, rows, sinks, options, out[chunk], lse[chunk])
         ctx.save_for_backward(q, table, sinks, out, lse, *picks.tensors)
         ctx.picks = picks._replace(tensors=())
         ctx.options = options
@@ -65,7 +65,7 @@ class _SparseAttention(torch.autograd.Function):
         with autocast(q.device, None):
             for chunk, rows in _chunks(ctx.picks._replace(tensors=tensors), q):
                 inputs = q[chunk], table, rows, out[chunk], lse[chunk], grad[chunk]
-                _kernel_for(q).backward(*inputs, ctx.options, q_grad[chunk], table_grad, delta[chunk])
+                kernel_for(q).backward(*inputs, ctx.options, q_grad[chunk], table_grad, delta[chunk])
         sinks_grad = None
         if sinks is not None:
             sinks_grad = -((sinks - lse).exp() * delta).sum(0)
@@ -81,7 +81,8 @@ def _chunks(picks: Picks, q: Tensor) -> Iterator[tuple[slice, Tensor]]:
         yield chunk, picks.expand(*(tensor[chunk] for tensor in picks.tensors))
 
 
-def _kernel_for(q: Tensor) -> Any:
+def kernel_for(q: Tensor) -> Any:
+    """Returns the module whose `forward` and `backward` run on the device of `q`."""
     if not q.is_cuda:
         return torch_kernel
     from deepspeed_alst.sparse import triton_kernel  # Only a CUDA build of torch brings Triton.

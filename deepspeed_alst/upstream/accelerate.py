@@ -1,13 +1,28 @@
 """Holds accelerate's private names, and our patches of an `Accelerator`, its loaders and its schedulers."""
 
+import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import accelerate.scheduler
-from accelerate import Accelerator, PartialState
+import torch
+from accelerate import Accelerator, DistributedType, PartialState
+from accelerate.state import AcceleratorState
 
 from deepspeed_alst.upstream.patching import patch_attribute, require, wrap_method
+
+
+def count_cpu_ranks() -> None:
+    """Tells accelerate's global state of the ranks that it has started for DeepSpeed on CPUs, but counts as one."""
+    if not torch.distributed.is_initialized():
+        return
+    for state in (PartialState._shared_state, AcceleratorState._shared_state):
+        if state.get("distributed_type") == DistributedType.DEEPSPEED and state["backend"] is None:
+            state["backend"] = "gloo"
+            state["num_processes"] = torch.distributed.get_world_size()
+            state["process_index"] = torch.distributed.get_rank()
+            state["local_process_index"] = int(os.environ.get("LOCAL_RANK", 0))
 
 
 def wrap_engine_setup(accelerator: Accelerator, wrapper: Callable[..., Any]) -> None:

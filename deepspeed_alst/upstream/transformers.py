@@ -6,10 +6,10 @@ from types import MethodType
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils.output_capturing import _active_collector, maybe_install_capturing_hooks
 
-from deepspeed_alst.upstream.patching import UpstreamError, temporary_attribute
+from deepspeed_alst.upstream.patching import UpstreamError, require, temporary_attribute
 
 
 def attention_name(config: PreTrainedConfig) -> str | None:
@@ -38,6 +38,13 @@ def with_loss_function(model: PreTrainedModel, function: Callable[..., Any]) -> 
 def custom_loss_function(model: PreTrainedModel) -> Callable[..., Any] | None:
     """Returns what was assigned to `model.loss_function`, if anything was."""
     return vars(model).get("_loss_function")
+
+
+def effective_generation_config(
+    model: PreTrainedModel, config: GenerationConfig | None, options: dict[str, Any]
+) -> tuple[GenerationConfig, dict[str, Any]]:
+    """Returns the config that `generate` would follow, and those of the `options` that it would give to the model."""
+    return require(model, "_prepare_generation_config")(config, **options)
 
 
 def uses_attention_interface(model: PreTrainedModel) -> bool:

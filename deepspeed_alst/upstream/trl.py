@@ -96,6 +96,30 @@ def fused_heads_recorded(trainer_class: type, record: Callable[[dict[str, Any]],
     return _function_wrapped(trainer_class, "add_fused_lm_head", record_and_add)
 
 
+# vLLM
+
+
+def vllm_generation_wrapped(trainer_class: type, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Inside the block, the trainer calls `wrapper(VLLMGeneration, **options)` to start its vLLM back end."""
+    return _function_wrapped(trainer_class, "VLLMGeneration", wrapper)
+
+
+def vllm_client_wrapped(wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Inside the block, that back end calls `wrapper(VLLMClient, **options)` to connect to its server."""
+    return _wrapped_in_vllm_generation("VLLMClient", wrapper)
+
+
+def vllm_broadcast_wrapped(wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Inside the block, that back end calls `wrapper(broadcast_object_list, ...)` to share the server's answer."""
+    return _wrapped_in_vllm_generation("broadcast_object_list", wrapper)
+
+
+def _wrapped_in_vllm_generation(name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    from trl.generation import vllm_generation
+
+    return patch_attribute(vllm_generation, name, functools.partial(wrapper, require(vllm_generation, name)))
+
+
 # The fused head
 
 
@@ -227,7 +251,7 @@ def replace_distillation_loss(trainer: Any, loss: Callable[..., Any]) -> None:
 
 @contextmanager
 def weights_gathered(trainer: Any) -> Iterator[None]:
-    """Gathers the policy's ZeRO-3 weights inside the block, so that one rank can sample alone. All ranks call this.
+    """Gathers the policy's ZeRO-3 weights inside the block, so that replicas can sample apart. All ranks call this.
 
     The trainer would gather them itself when it samples, so the block also hides ZeRO-3 from the trainer.
     """

@@ -1,5 +1,6 @@
 """Compares TRL's trainers, with two ranks in each replica, to the plain ones with one rank for each replica."""
 
+import functools
 import importlib
 import pkgutil
 import string
@@ -11,6 +12,7 @@ import torch.distributed as dist
 import trl
 import trl.experimental
 
+import deepspeed_alst
 from deepspeed_alst import SequenceParallelMixin
 from deepspeed_alst.integrations.trl import EXACT_TRAINERS, TrlSupport, size_rollouts_by_replicas
 from tests.harness import fails_everywhere
@@ -49,10 +51,28 @@ def rollout(prompts, trainer):
     return {"prompt_ids": prompt_ids, "completion_ids": completion_ids, "logprobs": None, "unpicklable": lambda: None}
 
 
+def sharded_rollout(prompts, trainer):
+    """Samples with our `generate` if the trainer has the mixin."""
+    generate = trainer.model.generate
+    if isinstance(trainer, SequenceParallelMixin):
+        generate = functools.partial(deepspeed_alst.generate, trainer.model)
+    batch = trainer.processing_class(prompts, padding=True, padding_side="left", return_tensors="pt")
+    with trl.models.unwrap_model_for_generation(trainer.model_wrapped, trainer.accelerator):
+        tokens = generate(**batch, do_sample=True, min_new_tokens=4, max_new_tokens=4)
+    prompt_ids = trainer.processing_class(prompts)["input_ids"]
+    return {"prompt_ids": prompt_ids, "completion_ids": tokens[:, -4:].tolist(), "logprobs": None}
+
+
 def broken_rollout(prompts, trainer):
     if dist.get_rank() > 0:
         raise OSError("The sampler is down.")
     return rollout(prompts, trainer)
+
+
+def uneven_rollout(prompts, trainer):
+    if dist.get_rank() > 0:
+        sharded_rollout(prompts, trainer)
+    return sharded_rollout(prompts, trainer)
 
 
 class Observing:
@@ -116,6 +136,9 @@ EXTENDED_CASES = [
     extended_case("KTO", 3, precompute_ref_log_probs=True, section=TILED),
     extended_case("GRPO", 2, rollout_func=rollout, generation_batch_size=16, loss_type="grpo", section=TILED),
     extended_case("GRPO", 3, rollout_func=rollout),
+    extended_case("GRPO", 3, rollout_func=sharded_rollout, lora=True),
+    extended_case("GRPO", 3, ds3_gather_for_generation=False, long_prompts=True),
+    extended_case("GRPO", 2, generation_kwargs={"max_time": 1e6}),  # The leader then samples alone.
     extended_case("GRPO", 3, lora=True, num_iterations=2, top_entropy_quantile=0.73, section=TILED),
     extended_case("GRPO", 0, model="gpt2", scale_rewards="batch", loss_type="bnpo", log_completions=True),
     extended_case("GRPO", 2, cast_lm_head_to_fp32=True, section={**TILED, "disable_in_eval": True}),
@@ -189,12 +212,11 @@ def test_no_model_makes_more_than_a_tile_of_logits(ranks, models, tmp_path, name
 @pytest.mark.parametrize(
     ("stage", "options", "message"),
     [
-        (2, {"use_vllm": True}, "use_vllm cannot"),
+        (2, {"use_transformers_continuous_batching": True}, "continuous_batching cannot"),
         (2, {"section": {"loss_reduction": "sample"}}, "loss_reduction"),
         (2, {"num_generations": 8}, "sample 4 completions at a time"),
-        (3, {"ds3_gather_for_generation": False}, "ds3_gather_for_generation=False cannot"),
     ],
-    ids=["vllm", "loss_reduction", "num_generations", "partitioned"],
+    ids=["continuous_batching", "loss_reduction", "num_generations"],
 )
 def test_inexact_options_are_refused(ranks, models, tmp_path, stage, options, message):
     fails_everywhere(ranks(2), message, fit, "GRPO", models, tmp_path, True, stage, eval_strategy="no", **options)
@@ -220,6 +242,7 @@ def extended_fault(name, stage, message, **options):
         extended_fault("GRPO", 2, "returned 1 rewards", reward=broken_reward),
         extended_fault("GRPO", 3, "The sandbox is down", environment_factory=Crashing),
         extended_fault("GRPO", 3, "ZeRO-3 has partitioned", rollout_func=rollout, ds3_gather_for_generation=False),
+        extended_fault("GRPO", 3, "same order", rollout_func=uneven_rollout, ds3_gather_for_generation=False, beta=0.0),
         extended_fault("GRPO", 2, "The judge is down", environment_factory=Unscorable),
         extended_fault("Distillation", 2, "The judge is down", environment_factory=Unscorable),
     ],

@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from deepspeed_alst import SequenceParallelMixin
 from deepspeed_alst.batch.layout import Layout
 from deepspeed_alst.models.forward import model_checks
+from deepspeed_alst.models.forward.cache import ShardedCache
 from deepspeed_alst.verifier.shrink import VOCABULARY
 from tests.harness import Shapes, build, tiny, watch_logits, weights
 from tests.integrations.test_trainer import Run, auto_config, update_since
@@ -199,12 +200,16 @@ def fit(name, models, folder, ours, stage, resume=None, **options):
     """Trains for two steps, evaluates, and returns the `Run`.
 
     It also asserts that defining, building and training the trainer leave TRL as it was, and that with the mixin the
-    policy's head makes no more than a tile of logits.
+    policy's head makes no more than a tile of logits, and all ranks join in sampling.
     """
     trainer, start, tile_sizes = _build(name, models, folder, ours, stage, **options)
     trainer.prompts_rolled_out = 0
     trl_before = trl_code()
-    trainer.train(resume_from_checkpoint=resume)
+    with mock.patch.object(ShardedCache, "decode", autospec=True, side_effect=ShardedCache.decode) as decode:
+        trainer.train(resume_from_checkpoint=resume)
+    samples_itself = not options.keys() & {"use_vllm", "rollout_func", "generation_kwargs", "lmbda"}
+    if ours and name in (*WITH_REWARDS, "Distillation", "GKD") and samples_itself:
+        assert decode.called
     assert_trl_is_unchanged(trl_before)
     if ours and name not in ("Reward", *WITH_WHOLE_LOGITS):
         assert max(tile_sizes) <= LOSS_TILE, tile_sizes

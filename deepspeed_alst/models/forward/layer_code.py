@@ -14,7 +14,7 @@ from deepspeed_alst.models.forward.tiler import Tiler
 from deepspeed_alst.models.intercept.positions import without_own_checkpointing
 from deepspeed_alst.models.intercept.recorded import unrecorded
 from deepspeed_alst.models.intercept.shared_kv import call_with_shared_kv
-from deepspeed_alst.models.points import find_sites
+from deepspeed_alst.models.points import sites_of
 from deepspeed_alst.models.points.attention import AttentionSite
 from deepspeed_alst.models.points.base import Example, PassContext, PointOptions, Site
 from deepspeed_alst.models.points.mixer import MixerSite
@@ -50,7 +50,7 @@ class LayerCode:
         self._tiler = tiler
         self._forward = layer.forward
         self._fused_norms = tiler.fused_norms(layer)
-        self._sites = context.findings.get(("sites", layer), lambda: find_sites(layer, context.findings.parts))
+        self._sites = sites_of(layer, context.findings)
         self.weights_without_gradient = {weight for site in self._sites for weight in site.weights_without_gradient}
 
     def extra_inputs(self, args: Any, kwargs: Any, rng: RngState, keeps_graph: bool) -> list[Any]:

@@ -5,7 +5,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from deepspeed_alst.batch.forest import Forest
 from deepspeed_alst.batch.layout import Layout
 from deepspeed_alst.kernels.table import KernelChoice
 from deepspeed_alst.models.checks.tokenwise import CheckResult
+from deepspeed_alst.models.forward.cache import ShardedCache
 from deepspeed_alst.models.forward.interfaces import PassGuard, Planner
 from deepspeed_alst.models.forward.model_checks import ModelChecks
 from deepspeed_alst.models.forward.model_patch import attach_patch, patch_of, replace_methods
@@ -57,17 +58,21 @@ class PreparedModel:
         self.planner = planner
         self.state = ModelState(kernels)
         self.is_alone = False  # This is true while the group's other ranks wait for this one, as during a rollout.
+        # While a rank is alone, `deepspeed_alst.generate` gives its arguments to this, which calls in the other ranks.
+        self.generate_with_group: Callable[[dict[str, Any]], Any] | None = None
+        # During `deepspeed_alst.generate`, this answers the loop's calls of the model.
+        self.answer_generation: Callable[[dict[str, Any]], Any] | None = None
         self._is_inside_call = False
         self._is_sharding = False
 
         self._own_forward: Callable[..., Any] = model.forward
-        self._own_generate: Callable[..., Any] | None = getattr(model, "generate", None)
+        self.own_generate: Any = getattr(model, "generate", None)
         earlier = patch_of(model)
         if earlier is None:
             replace_methods(model, self.refuse_unsharded_backward)
         else:  # The model was prepared before, so its methods are replaced already.
             self._own_forward = earlier._own_forward
-            self._own_generate = earlier._own_generate
+            self.own_generate = earlier.own_generate
         self._checks = ModelChecks(model, self._own_forward)
         self._sharing = PrefixSharing(logs=mpu.world.rank == 0)
         attach_patch(model, self)
@@ -79,6 +84,14 @@ class PreparedModel:
             return Topology()
         return self.mpu.topology
 
+    @property
+    def device(self) -> torch.device:
+        return next(self.model.get_input_embeddings().parameters()).device
+
+    def has_partitioned_weights(self) -> bool:
+        """Tells whether a pass would need ZeRO-3 to gather any weight."""
+        return any(is_partitioned(weight) and not weight.numel() for weight in self.model.parameters())
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Stands in for the model's `forward`. Calls that decode run unsharded, and all others on shards."""
         if self.is_alone:
@@ -89,6 +102,8 @@ class PreparedModel:
         parameter_names = inspect.signature(self._own_forward).parameters
         call = dict(zip(parameter_names, args, strict=False)) | kwargs
         with patch_attribute(self, "_is_inside_call", True):
+            if self.answer_generation is not None:
+                return self.answer_generation(call)
             if self._is_decoding(call):
                 output = self._own_forward(*args, **self._with_pixels_on_device(kwargs))
                 self.refuse_unsharded_backward(self.model, args, output)
@@ -102,12 +117,22 @@ class PreparedModel:
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """Stands in for the model's `generate`, which always runs unsharded."""
-        assert self._own_generate is not None
         kwargs = self._with_pixels_on_device(kwargs)
         if self.is_alone:
             kwargs["synced_gpus"] = False
         with patch_attribute(self, "_is_inside_call", True):
-            return self._own_generate(*args, **kwargs)
+            return self.own_generate(*args, **kwargs)
+
+    def prefill(self, call: dict[str, Any], cache: ShardedCache, joins_replicas: bool) -> Tensor:
+        """Runs a sharded pass over the prompts that fills `cache`, and returns its logits."""
+        parameter_names = set(inspect.signature(self._own_forward).parameters)
+        with patch_attribute(self, "_is_inside_call", True):
+            return self._run_sharded(call, parameter_names, cache, joins_replicas).logits
+
+    def decode(self, call: Mapping[str, Any], cache: ShardedCache) -> Tensor:
+        """Returns the logits of one more token for each row of `cache`."""
+        with patch_attribute(self, "_is_inside_call", True):
+            return cache.decode(self._own_forward, call)
 
     def refuse_unsharded_backward(self, module: nn.Module, args: Any, output: Any) -> None:
         """Makes backward through `output` raise if the model ran unsharded, which is harmless until then.
@@ -120,7 +145,13 @@ class PreparedModel:
             if tensor.requires_grad:
                 tensor.register_hook(_refuse_unsharded_gradient)
 
-    def _run_sharded(self, call: dict[str, Any], parameter_names: set[str]) -> Any:
+    def _run_sharded(
+        self,
+        call: dict[str, Any],
+        parameter_names: set[str],
+        cache: ShardedCache | None = None,
+        joins_replicas: bool = False,
+    ) -> Any:
         """Runs one pass on this rank's shard, and returns the whole batch's output. All ranks of a group call this."""
         query = call.get(QUERY)
         topology = query.topology if isinstance(query, TeacherQuery) else self.topology
@@ -130,13 +161,15 @@ class PreparedModel:
         is_wrapped = refresh_wrapper(self.model)
         if is_wrapped and isinstance(call.get("inputs_embeds"), Tensor):
             call["inputs_embeds"] = average_input_gradient(call["inputs_embeds"], topology.sequence)
-        peers = self._peers(topology, is_training)
+        peers = self._peers(topology, is_training, joins_replicas)
 
         with peers.telling_other_replicas_of_errors():
             # 1. Each rank checks the batch and the model, and takes its shard. Nothing communicates unless it fails.
             with peers.sharing_errors():
                 batch = self._read_batch(call, parameter_names)
                 check_result, forest = self._check_model_and_find_copies(batch)
+                if cache is not None:
+                    cache.check(batch, check_result.draws_random)
                 inputs = self._take_shard(batch, topology, forest)
                 report = self._report(inputs, check_result, has_backward)
 
@@ -156,6 +189,8 @@ class PreparedModel:
 
         # 4. The model's own forward runs on the shard.
         sharded_pass = ShardedPass(self.model, inputs, self.mpu.settings, self.state, plan, check_result.draws_random)
+        if cache is not None:
+            cache.attach(batch, sharded_pass.context)
         with patch_attribute(self, "_is_sharding", is_sharded):
             output = sharded_pass.run(self._own_forward)
             self.refuse_unsharded_backward(self.model, (), output)
@@ -173,9 +208,9 @@ class PreparedModel:
             self.planner.track(tensors_in(output), sharded_pass.layers.replan)
         return multiply_output_gradients(output, topology.sequence) if is_wrapped else output
 
-    def _peers(self, topology: Topology, is_training: bool) -> Peers:
+    def _peers(self, topology: Topology, is_training: bool, joins_replicas: bool) -> Peers:
         # Replicas train in step, so an error in one must stop all of them. They may evaluate on their own.
-        replicas_meet = is_training and self.guard.replicas_meet()
+        replicas_meet = joins_replicas or (is_training and self.guard.replicas_meet())
         return Peers(
             group=self.mpu.world if replicas_meet else topology.sequence,
             world=self.mpu.world,
@@ -250,10 +285,11 @@ class PreparedModel:
         return kwargs
 
     def _refuse_partitioned_weights(self) -> None:
-        if any(is_partitioned(weight) and not weight.numel() for weight in self.model.parameters()):
+        if self.has_partitioned_weights():
             raise ValueError(
                 "One rank of a replica runs rollouts and reward functions, so they cannot call a model whose weights "
-                "ZeRO-3 has partitioned. Call the policy in rollout_func only, with ds3_gather_for_generation on."
+                "ZeRO-3 has partitioned. Call the policy in rollout_func only: through deepspeed_alst.generate, or "
+                "with ds3_gather_for_generation on."
             )
 
 

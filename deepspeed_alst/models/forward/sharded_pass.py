@@ -57,12 +57,12 @@ class ShardedPass:
         sequence = ShardedSequence(
             layout.topology, layout.segments, state.kernels, plan.tiling.head_chunks, inputs.two_way, layout.ring_spans
         )
-        self._context = PassContext(
+        self.context = PassContext(
             settings, layout, sequence, inputs.findings, state, plan, draws_random, inputs.device
         )
-        self._tiler = Tiler(self._context, inputs.device)
+        self._tiler = Tiler(self.context, inputs.device)
         self._model_is_decoder = self._parts.decoder is model  # Then the decoder's hooks lie outside this pass.
-        self.layers = DecoderLayers(self._context, self._tiler)
+        self.layers = DecoderLayers(self.context, self._tiler)
         self.errors: list[Exception] = []
         self.head = self._new_head()
 
@@ -87,7 +87,7 @@ class ShardedPass:
     def _new_head(self) -> ShardedHead:
         parts, inputs = self._parts, self._inputs
         if parts.head_kind is HeadKind.LANGUAGE:
-            tiling = self._context.plan.tiling
+            tiling = self.context.plan.tiling
             return LanguageModelHead(self._model, parts.head, inputs, tiling, self._tiler.on_cpu, self.errors)
         if parts.head_kind is HeadKind.NONE:
             return BareHead(inputs)
@@ -98,7 +98,7 @@ class ShardedPass:
         inputs = self._inputs
         if not (inputs.tower and inputs.runs_tower):
             return
-        tower = TowerPass(inputs.tower, inputs.media, self._layout, self._context.plan.tower, self.errors)
+        tower = TowerPass(inputs.tower, inputs.media, self._layout, self.context.plan.tower, self.errors)
         features, outputs = tower.run(inputs.device)
         kwargs = dict(inputs.kwargs)
         if outputs:
@@ -113,7 +113,7 @@ class ShardedPass:
         """Has the decoder run on a shard until `stack` closes."""
         parts, name = self._parts, type(self._parts.decoder).__name__
         # The decoder builds its masks through this route. Each layer then routes its attention itself.
-        attend = functools.partial(attend_shard, self._context.sequence)
+        attend = functools.partial(attend_shard, self.context.sequence)
         stack.enter_context(
             intercept_attention(parts.configs, AttentionRoute(attend, self._inputs.positions, self.errors))
         )
@@ -122,7 +122,7 @@ class ShardedPass:
         layer_calls = stack.enter_context(Calls(f"The forward of each layer of {name}"))
         for index in range(len(parts.layers)):
             stack.enter_context(self.layers.intercept(index, layer_calls))
-        if self._context.settings.tiled_mlp:
+        if self.context.settings.tiled_mlp:
             for norm in parts.norms:
                 stack.enter_context(patch_forward(norm, self._tiler.tiled_forward(norm, sized_like=parts.layers[-1])))
         if not self._model_is_decoder:

@@ -106,7 +106,8 @@ class LanguageModelHead(ShardedHead):
         layout, labels = self._inputs.layout, self._labels
         teacher = query.teacher and self._aligned(query.teacher)
         hidden = self._predicting_states(deferred)
-        local_results = self._tiled_head(deferred).per_token(function, hidden, labels.targets, teacher)
+        others = [] if query.by_position is None else [self._by_prediction(query.by_position, hidden.device)]
+        local_results = self._tiled_head(deferred).per_token(function, hidden, labels.targets, teacher, *others)
         self.local_result = local_results.detach().sum()
         by_slot = local_results[labels.predictions.to(hidden.device)]
         results = assemble(by_slot, labels.own_slots, layout.real.numel(), layout.topology.sequence)
@@ -116,6 +117,12 @@ class LanguageModelHead(ShardedHead):
         """Returns the last hidden state for each of this rank's predictions, `[predictions, width]`."""
         hidden, rows = deferred.hidden.squeeze(0), self._labels.rows
         return hidden if rows is None else hidden[rows.to(hidden.device)]
+
+    def _by_prediction(self, by_position: Tensor, device: torch.device) -> Tensor:
+        """Returns the entry of `[batch, seq, ...]` for each of this rank's predictions."""
+        labels = self._labels
+        slots = torch.zeros_like(labels.targets).index_copy_(0, labels.predictions, labels.own_slots)
+        return by_position.flatten(0, 1)[slots.to(by_position.device)].to(device)
 
     def _aligned(self, teacher: Teacher) -> Teacher:
         """Returns the teacher with a hidden state for each of this rank's predictions. This may be a collective."""

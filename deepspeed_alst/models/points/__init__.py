@@ -11,12 +11,18 @@ from types import ModuleType
 from torch import nn
 
 from deepspeed_alst.models.points.base import Site
+from deepspeed_alst.models.state import Findings
 from deepspeed_alst.models.structure.parts import Parts
 
 
 def find_sites(layer: nn.Module, parts: Parts) -> list[Site]:
     """Returns the layer's sites of every kind."""
     return [site for kind in _KINDS for site in kind.sites_in(layer, parts)]
+
+
+def sites_of(layer: nn.Module, findings: Findings) -> list[Site]:
+    """Returns the layer's sites, which stay the same objects as long as the model does not change."""
+    return findings.get(("sites", layer), lambda: find_sites(layer, findings.parts))
 
 
 def _import_kinds() -> list[ModuleType]:

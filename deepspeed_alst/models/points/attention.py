@@ -1,6 +1,6 @@
 """Implements attention as an exchange point."""
 
-import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from deepspeed_alst.attention.call import AttentionCall, MaskSpec
 from deepspeed_alst.attention.sequence import ShardedSequence
 from deepspeed_alst.attention.sharded import Attention, attend_shard, output_dot
+from deepspeed_alst.decoding.attention import KVCache
+from deepspeed_alst.decoding.rows import Rows
 from deepspeed_alst.kernels.base import empty_token_major
 from deepspeed_alst.models.intercept.attention import AttentionRoute, intercept_attention
 from deepspeed_alst.models.intercept.positions import scale_by_index, without_temperature_tuning
@@ -70,12 +72,46 @@ class AttentionSite(Site):
     def point_factory(self, example: Example, context: PassContext, options: PointOptions) -> PointFactory:
         seed = _dropout_seed(options)
         assert seed is not None
-        return functools.partial(AttentionPoint, context.sequence, seed)
+        return lambda: AttentionPoint(context.sequence, seed, self._next_cache(context))
 
     def on_whole_shard(
         self, call: AttentionCall, context: PassContext, options: PointOptions, keeps_graph: bool
     ) -> Tensor:
+        if cache := self._next_cache(context):
+            cache.keep(slice(0, context.layout.shard_length), call)
         return attend_shard(context.sequence, call, _dropout_seed(options))
+
+    def new_cache(self, context: PassContext, rows: Rows) -> "_AttentionCaches":
+        return _AttentionCaches(self, context, rows)
+
+    def _next_cache(self, context: PassContext) -> KVCache | None:
+        return context.caches[self].add() if context.caches else None
+
+
+class _AttentionCaches:
+    """Holds a `KVCache` for each call of attention that a layer makes, in the order of the calls."""
+
+    def __init__(self, site: AttentionSite, context: PassContext, rows: Rows) -> None:
+        self._site = site
+        self._context = context
+        self._rows = rows
+        self._caches: list[KVCache] = []
+        self._indexes_tokens = bool(indexes_tokens(site.module))
+
+    def add(self) -> KVCache:
+        self._caches.append(KVCache(self._rows))
+        return self._caches[-1]
+
+    def intercept(self) -> AbstractContextManager[None]:
+        token_indices = self._rows.depths_on_device[None] if self._indexes_tokens else None
+        return self._site.intercept(self._attend, self._context, token_indices)
+
+    def reorder(self, order: Tensor) -> None:
+        for cache in self._caches:
+            cache.reorder(order)
+
+    def _attend(self, call: AttentionCall) -> Tensor:
+        return self._caches[next(self._rows.once_a_step(self, itertools.count))].attend(call)
 
 
 def _dropout_seed(options: PointOptions) -> int | None:
@@ -92,7 +128,8 @@ class AttentionPoint(ExchangePoint):
 
     works_inside_tile = True
 
-    def __init__(self, sequence: ShardedSequence, seed: int) -> None:
+    def __init__(self, sequence: ShardedSequence, seed: int, cache: KVCache | None = None) -> None:
+        self._cache = cache
         self._attention = Attention(sequence, seed)
         self._shard_length = sequence.shard_length
         self._has_qkv = False
@@ -101,6 +138,8 @@ class AttentionPoint(ExchangePoint):
         self._delta: Tensor | None = None
 
     def put(self, tile: slice, call: AttentionCall) -> None:
+        if self._cache is not None:
+            self._cache.keep(tile, call)
         self._attention.put(tile, call)
         self._empty_output = call.v.new_empty(len(call.q), 0, call.v.shape[2])
 

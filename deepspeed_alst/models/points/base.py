@@ -4,15 +4,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from deepspeed_alst.activations.plan import Plan
 from deepspeed_alst.attention.sequence import ShardedSequence
 from deepspeed_alst.batch.layout import Layout
 from deepspeed_alst.config import Settings
+from deepspeed_alst.decoding.rows import Rows
 from deepspeed_alst.models.state import Findings, ModelState
 from deepspeed_alst.tiling.points import ExchangePoint
 from deepspeed_alst.tiling.rerun import RngState
@@ -23,12 +24,34 @@ FirstCall = Callable[[Any], Any]
 _Shared = TypeVar("_Shared")
 
 
+class CannotShardGeneration(ValueError):
+    """Sharded generation would not be exact, for a `reason` that does not keep `model.generate` from running."""
+
+    def __init__(self, reason: str, cure: str) -> None:
+        super().__init__(reason, cure)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return "Generation cannot be sharded, as {}. {}".format(*self.args)
+
+
+class SiteCache(Protocol):
+    """A `SiteCache` holds what a site needs of the earlier tokens in order to generate."""
+
+    def intercept(self) -> AbstractContextManager[Any]:
+        """Inside the block, the site takes `[1, rows]` as the next token of each row, and adds it to the cache."""
+
+    def reorder(self, order: Tensor) -> None:
+        """Has each row go on from the row that `order` names, which has the same prompt."""
+
+
 @dataclass
 class PassContext:
     """Holds what all layers share for one batch.
 
     The `plan` may change between forward and backward. `draws_random` says whether the model uses random numbers.
-    In `for_later_layers` a site may leave tensors for the next layers, until the forward pass ends.
+    In `for_later_layers` a site may leave tensors for the next layers, until the forward pass ends. A pass over the
+    prompts of `generate` has the `rows` that will go on from them, and each site fills its entry of `caches`.
     """
 
     settings: Settings
@@ -40,6 +63,8 @@ class PassContext:
     draws_random: bool
     device: torch.device
     for_later_layers: dict[Hashable, Any] = field(default_factory=dict)
+    rows: Rows | None = None
+    caches: dict["Site", Any] = field(default_factory=dict)
     _shared: dict[Hashable, Any] = field(default_factory=dict)
 
     def shared(self, key: Hashable, make: Callable[[], _Shared]) -> _Shared:
@@ -124,6 +149,10 @@ class Site(ABC):
     @abstractmethod
     def on_whole_shard(self, call: Any, context: PassContext, options: PointOptions, keeps_graph: bool) -> Any:
         """Returns the result for this rank's whole shard, differentiably. With `keeps_graph`, nothing is recomputed."""
+
+    def new_cache(self, context: PassContext, rows: Rows) -> SiteCache:
+        """Returns an empty cache for generation, which the site will find in `context.caches`."""
+        raise CannotShardGeneration(f"{type(self.module).__name__} has no sharded cache", "Use model.generate.")
 
     def accepts(self, example: Example) -> bool:
         """Tells whether calls like this one can be cut into tiles. If not, the layer runs whole too."""

@@ -14,11 +14,20 @@ from deepspeed_alst.attention.call import AttentionCall
 from deepspeed_alst.attention.sequence import ShardedSequence
 from deepspeed_alst.attention.sharded import attend_shard
 from deepspeed_alst.batch.segments import Segments
+from deepspeed_alst.decoding.rows import Rows
+from deepspeed_alst.decoding.states import RecurrentStates
 from deepspeed_alst.devices import autocast, autocast_dtype
 from deepspeed_alst.models.intercept.attention import AttentionRoute, intercept_attention
 from deepspeed_alst.models.intercept.mixers import has_known_kernels, intercept_recurrences
 from deepspeed_alst.models.intercept.recorded import unrecorded
-from deepspeed_alst.models.points.base import Example, PassContext, PointFactory, PointOptions, Site
+from deepspeed_alst.models.points.base import (
+    CannotShardGeneration,
+    Example,
+    PassContext,
+    PointFactory,
+    PointOptions,
+    Site,
+)
 from deepspeed_alst.models.structure.parts import Parts, mixers_of
 from deepspeed_alst.parallel.groups import Topology
 from deepspeed_alst.recurrence.base import Advance, Recurrence
@@ -91,6 +100,13 @@ class MixerSite(Site):
         with without_zero_hooks([self.module]), intercept_attention(self._configs, AttentionRoute(attend)):
             return run_gathered(self._forward, context.layout, *call)
 
+    def new_cache(self, context: PassContext, rows: Rows) -> "_MixerCache":
+        if not self.runs_in_tiles(context):
+            raise CannotShardGeneration(
+                f"{type(self.module).__name__} runs on the gathered sequence", "Use model.generate."
+            )
+        return _MixerCache(self.module, self._on_tile, rows)
+
     def _tiled(
         self,
         trace: MixerTrace,
@@ -100,7 +116,8 @@ class MixerSite(Site):
         rng: RngState | None = None,
     ) -> TiledMixer:
         layout = context.layout
-        spans = context.shared(Spans, lambda: Spans(layout.topology, layout.segments, layout.ring_spans))
+        stops = [] if context.rows is None else (context.rows.last_places + 1).tolist()
+        spans = context.shared(Spans, lambda: Spans(layout.topology, layout.segments, layout.ring_spans, stops))
         return TiledMixer(
             self._on_tile,
             self.module,
@@ -110,6 +127,7 @@ class MixerSite(Site):
             keeps_products=context.plan.tiling.keeps_products,
             keeps_graphs=keeps_graphs,
             rng=rng,
+            keep_last_states=context.caches[self].keep if context.caches else None,
         )
 
     def _on_tile(self, advance: Advance, args: Any, kwargs: Any) -> Any:
@@ -156,6 +174,22 @@ class MixerSite(Site):
         if not has_recurrence:
             raise ValueError(f"{name} calls none of transformers' convolutions and scans")
         return result
+
+
+class _MixerCache(RecurrentStates):
+    """Holds a mixer's states. `run(advance, args, kwargs)` is its forward, with `advance` for its recurrences."""
+
+    def __init__(self, mixer: nn.Module, run: Callable[..., Any], rows: Rows) -> None:
+        super().__init__(rows)
+        self._mixer = mixer
+        self._run = run
+
+    def intercept(self) -> AbstractContextManager[None]:
+        return patch_forward(self._mixer, self._forward)
+
+    def _forward(self, *args: Any, **kwargs: Any) -> Any:
+        with without_zero_hooks([self._mixer]):
+            return self._run(self.advance, args, kwargs)
 
 
 class MixerPoint(ExchangePoint):

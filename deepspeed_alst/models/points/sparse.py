@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from deepspeed_alst.decoding.rows import Rows
 from deepspeed_alst.models.points.base import Example, FirstCall, PassContext, PointFactory, PointOptions, Site
 from deepspeed_alst.models.sparse.attention import KeysCall, QueriesCall, SparseModule
+from deepspeed_alst.models.sparse.cache import SparseCache
 from deepspeed_alst.models.sparse.indexers import Arguments
 from deepspeed_alst.models.sparse.selection import Selection, SparseSequence
 from deepspeed_alst.models.structure.parts import Parts, sparse_attention_of
@@ -85,25 +87,32 @@ class SparseSite(Site):
             return gather_keys(self._rows(context, options.rng, call), context.layout.topology.sequence)
         return self._select(call, context)
 
+    def new_cache(self, context: PassContext, rows: Rows) -> SparseCache:
+        return SparseCache(self._sparse, rows)
+
     def _select(self, arguments: Arguments, context: PassContext) -> Selection:
         assert self._sparse.indexer is not None
         context.for_later_layers.pop(Selection, None)
         candidates = context.for_later_layers.setdefault("candidates", {})
+        keep_keys = context.caches[self].keep_index_keys if context.caches else None
         # With dropout, each rank draws another amount of numbers, which must not move the program's generator.
         with RngState(context.device).tile(0), without_zero_hooks([self.module]):
-            selection = _sequence(context).select(self._sparse.indexer, arguments, candidates)
+            selection = _sequence(context).select(self._sparse.indexer, arguments, candidates, keep_keys)
         context.for_later_layers[Selection] = selection
         return selection
 
     def _rows(self, context: PassContext, rng: RngState | None, call: KeysCall) -> Tensor:
         """Returns this rank's part of the table. With a compressor, a token has a plain and a compressed row."""
         rows = call.rows[0]
-        if self._sparse.compressor is None:
-            return rows
-        assert call.compressor_arguments is not None
-        with nullcontext() if rng is None else rng.fork(0).tile(0), without_zero_hooks([self.module]):
-            compressed = _sequence(context).compress(self._sparse.compressor, call.compressor_arguments)
-        return torch.stack([rows, compressed[:, None].to(rows.dtype)], 1)
+        if self._sparse.compressor is not None:
+            assert call.compressor_arguments is not None
+            with nullcontext() if rng is None else rng.fork(0).tile(0), without_zero_hooks([self.module]):
+                compressed = _sequence(context).compress(self._sparse.compressor, call.compressor_arguments)
+            rows = torch.stack([rows, compressed[:, None].to(rows.dtype)], 1)
+        if context.caches:
+            with without_zero_hooks([self.module]):
+                context.caches[self].keep_entries(rows, call)
+        return rows
 
 
 def _sequence(context: PassContext) -> SparseSequence:

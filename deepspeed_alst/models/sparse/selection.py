@@ -1,6 +1,6 @@
 """Runs a model's indexer or compressor on a whole sequence, with each rank taking an even share of the work."""
 
-from collections.abc import Hashable, MutableMapping
+from collections.abc import Callable, Hashable, MutableMapping
 from typing import NamedTuple
 
 import torch
@@ -47,16 +47,22 @@ class SparseSequence:
 
     @torch.no_grad()
     def select(
-        self, indexer: Indexer, arguments: Arguments, candidates: MutableMapping[Hashable, Tensor | None]
+        self,
+        indexer: Indexer,
+        arguments: Arguments,
+        candidates: MutableMapping[Hashable, Tensor | None],
+        keep_keys: Callable[[Arguments, Tensor, Pooling], None] | None = None,
     ) -> Selection:
         """Returns the keys that the indexer picks for this rank's tokens, given its arguments for them.
 
-        `candidates` holds what one layer's indexer leaves for the next.
+        `candidates` holds what one layer's indexer leaves for the next. `keep_keys` is shown all ranks' index keys.
         """
         pooling = pooling_of(indexer, arguments)
         runs = self._runs_for(pooling)
         fetched = _fetch(arguments, runs)
         all_keys = gather_rows(_pooled_keys(indexer, fetched, runs, pooling), self._layout.topology.sequence)
+        if keep_keys is not None:
+            keep_keys(arguments, all_keys, pooling)
         heads, blocks = selection_shape(indexer, arguments, self.paths.longest)
         ends = all_keys.new_zeros(runs.row_count, heads, blocks, dtype=torch.int32)
         scores_at_once = SCORES_AT_ONCE_ON_CPU if all_keys.is_cpu else SCORES_AT_ONCE_ON_GPU
@@ -70,7 +76,7 @@ class SparseSequence:
             for depths in pieces(run.depths, max(scores_at_once // (indexer.heads * len(keys)), FEWEST_QUERIES)):
                 rows, name = run.rows(depths), (run.segment, depths)
                 visible_keys = keys[: max(depths.stop // pooling.size, 1)]
-                scored = indexer.score(_rows_of(fetched, rows), depths, visible_keys, pooling, candidates.get(name))
+                scored = indexer.score(rows_of(fetched, rows), depths, visible_keys, pooling, candidates.get(name))
                 candidates[name] = scored.candidates
                 picked = path[scored.depths[..., :blocks]]
                 ends[rows, :, : picked.shape[2]] = picked
@@ -86,13 +92,13 @@ class SparseSequence:
 @torch.no_grad()
 def pooling_of(maker: KeyMaker, arguments: Arguments) -> Pooling:
     """Finds out how a module pools its keys, by running it on one token."""
-    return maker.keys(_rows_of(arguments, slice(1)), range(1))[1]
+    return maker.keys(rows_of(arguments, slice(1)), range(1))[1]
 
 
 @torch.no_grad()
 def selection_shape(indexer: Indexer, arguments: Arguments, length: int) -> tuple[int, int]:
     """Returns the heads and the blocks of a `Selection` for paths of at most `length`, by scoring one last query."""
-    one_token = _rows_of(arguments, slice(1))
+    one_token = rows_of(arguments, slice(1))
     key, pooling = indexer.keys(one_token, range(1))
     keys = indexer.prepare_keys(key).expand(max(length // pooling.size, 1), -1)
     _, heads, blocks = indexer.score(one_token, range(length - 1, length), keys, pooling, None).depths.shape
@@ -105,7 +111,7 @@ def _pooled_keys(maker: KeyMaker, fetched: Arguments, runs: Runs, pooling: Pooli
     by_run = []
     for run in runs.own:
         depths = range(run.first_depth, run.depths.stop)
-        keys, _ = maker.keys(_rows_of(fetched, run.rows(depths)), depths)
+        keys, _ = maker.keys(rows_of(fetched, run.rows(depths)), depths)
         # A pool that ends among the earlier tokens belongs to another run, and so does one that is incomplete.
         first = (run.depths.start - run.first_depth) // pooling.size
         rows = keys.new_zeros(len(depths), keys.shape[1])
@@ -118,5 +124,6 @@ def _fetch(arguments: Arguments, runs: Runs) -> Arguments:
     return with_tensors(arguments, [runs.fetch(tensor[0])[None] for tensor in tensors_in(arguments)])
 
 
-def _rows_of(arguments: Arguments, rows: slice) -> Arguments:
+def rows_of(arguments: Arguments, rows: slice) -> Arguments:
+    """Returns the arguments for some of their tokens."""
     return with_tensors(arguments, [tensor[:, rows] for tensor in tensors_in(arguments)])

@@ -91,6 +91,10 @@ def check_attachments(model: PreTrainedModel) -> None:
         raise ValueError("A custom loss_function would see one shard. Compute that loss from logits or token_logprobs.")
 
 
+def rotary_depends_on_length(config: PreTrainedConfig) -> bool:
+    return bool(re.search("'(dynamic|longrope)'", str(getattr(config.get_text_config(), "rope_parameters", ""))))
+
+
 def check_attention_only(config: PreTrainedConfig) -> None:
     """Raises `ValueError` unless it is exact to shard only the attention, with no control over the other code."""
     with torch.device("meta"):
@@ -105,7 +109,7 @@ def check_attention_only(config: PreTrainedConfig) -> None:
         obstacle = "a scale that depends on a token's index"
     elif getattr(config, "output_router_logits", False):
         obstacle = "a router balance loss"
-    elif re.search("'(dynamic|longrope)'", str(getattr(config, "rope_parameters", ""))):
+    elif rotary_depends_on_length(config):
         obstacle = "a rotary embedding that depends on the length"
     else:
         return

@@ -3,7 +3,7 @@
 import copy
 import itertools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from deepspeed_alst.attention.heads import smallest_ring
@@ -39,20 +39,26 @@ _ZERO_SECTIONS = (
 
 def longest_length(estimator: Estimator, config: Mapping[str, Any], known_to_fit: int = 0) -> int:
     """Returns the longest row that fits, as a multiple of `LENGTH_STEP`."""
+    return _longest(lambda length: estimator.step(config, length).fits, known_to_fit)
 
-    def fits(steps: int) -> bool:
-        return estimator.step(config, steps * LENGTH_STEP).fits
 
+def longest_prompt(estimator: Estimator, config: Mapping[str, Any], gathers_weights: bool) -> int:
+    """Returns the longest prompt from which `generate` can sample, as a multiple of `LENGTH_STEP`."""
+    memory = estimator.cluster.gpu_memory
+    return _longest(lambda length: sum(estimator.generation(config, length, gathers_weights).values()) <= memory)
+
+
+def _longest(fits: Callable[[int], bool], known_to_fit: int = 0) -> int:
     low = known_to_fit // LENGTH_STEP
     high = max(2 * low, 1)
-    while fits(high):
+    while fits(high * LENGTH_STEP):
         if high * LENGTH_STEP >= LONGEST:
             return LONGEST
         low = high
         high = min(4 * high, LONGEST // LENGTH_STEP)
     while high - low > 1:
         middle = (low + high) // 2
-        if fits(middle):
+        if fits(middle * LENGTH_STEP):
             low = middle
         else:
             high = middle

@@ -22,6 +22,7 @@ from deepspeed_alst.models.structure.parts import find_parts, language_model
 from deepspeed_alst.models.vision.tower import Tower
 from deepspeed_alst.planner.costs.cards import CARDS, GIB, Card, card_like
 from deepspeed_alst.planner.costs.pass_costs import PassCosts, Workload
+from deepspeed_alst.planner.costs.prompt_costs import Sampling, generation_memory
 from deepspeed_alst.planner.costs.zero_states import GradientMemory, MemoryByPlace, WeightCounts, ZeroStates
 from deepspeed_alst.planner.measuring.ledger import Counts
 from deepspeed_alst.planner.measuring.measure import measure
@@ -90,15 +91,21 @@ class _MetaModel:
 class Estimator:
     """An `Estimator` predicts one model's steps on one cluster, under any DeepSpeed config.
 
-    With `image_patches`, the rows are full of images of that many patches.
+    With `image_patches`, the rows are full of images of that many patches. `sampling` is what `generate` is asked for.
     """
 
     def __init__(
-        self, model: PreTrainedConfig, cluster: Cluster, lora: Lora | None = None, image_patches: int | None = None
+        self,
+        model: PreTrainedConfig,
+        cluster: Cluster,
+        lora: Lora | None = None,
+        image_patches: int | None = None,
+        sampling: Sampling = Sampling(),  # noqa: B008
     ) -> None:
         self.model_config = model
         self.cluster = cluster
         self.image_patches = image_patches
+        self.sampling = sampling
         self._lora = lora
         self._meta_models: dict[torch.dtype, _MetaModel] = {}
         self._steps: dict[tuple[str, int, int], StepEstimate] = {}
@@ -121,6 +128,19 @@ class Estimator:
         if key not in self._steps:
             self._steps[key] = StepEstimate(self, config, length)
         return self._steps[key]
+
+    def generation(self, config: Mapping[str, Any], length: int, gathers_weights: bool) -> dict[str, float]:
+        """Returns a rank's device memory, by part, while a job that trains samples from a prompt of `length` tokens.
+
+        It `gathers_weights` if all weights are gathered from ZeRO-3 for that time, as TRL does by default.
+        """
+        settings, dtype, on_cpu = read_settings(config), compute_dtype(config), not self.cluster.capability
+        model = self.meta_model(dtype)
+        memory = ZeroStates(model.weights, config, self.cluster.gpus, settings.size).memory()["device"]
+        memory["reserve"] = 0 if on_cpu else _RESERVE
+        if gathers_weights:
+            memory["gathered weights"] = model.weights.total * dtype.itemsize
+        return memory | generation_memory(model.profile(settings), settings, length, self.sampling, on_cpu)
 
 
 class StepEstimate:

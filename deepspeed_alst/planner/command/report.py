@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from deepspeed_alst.config import SECTION, read_settings
+from deepspeed_alst.config import SECTION, read_settings, zero_stage
 from deepspeed_alst.models.loading.model import positions_of
 from deepspeed_alst.planner.command.advice import (
     LENGTH_STEP,
@@ -13,6 +13,7 @@ from deepspeed_alst.planner.command.advice import (
     fastest_config,
     fewest_gpus,
     longest_length,
+    longest_prompt,
     suggestions,
 )
 from deepspeed_alst.planner.command.estimate import Cluster, Estimator
@@ -39,6 +40,7 @@ def plan(estimator: Estimator, config: Mapping[str, Any], length: int | None = N
         "limited_by": limited_by,
         "max_length_step_seconds": seconds_at_longest,
         "model_positions": model_positions(estimator),
+        "generation": _generation(estimator, config),
         **assess(estimator, config, length or longest),
         "suggestions": suggestions(estimator, config, longest),
     }
@@ -95,6 +97,19 @@ def assess(estimator: Estimator, config: Mapping[str, Any], length: int) -> dict
     }
 
 
+def _generation(estimator: Estimator, config: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Returns the longest prompts for `generate`, or None for a model whose generation cannot be sharded."""
+    if estimator.step(config, LENGTH_STEP).mixers == "gathered":
+        return None
+    with_gathered = longest_prompt(estimator, config, gathers_weights=True) if zero_stage(config) == 3 else None
+    return {
+        "answers": estimator.sampling.answers,
+        "answer_length": estimator.sampling.tokens,
+        "max_prompt_length": longest_prompt(estimator, config, gathers_weights=False),
+        "max_prompt_length_with_gathered_weights": with_gathered,
+    }
+
+
 def model_positions(estimator: Estimator) -> int | None:
     return positions_of(estimator.model_config)
 
@@ -143,6 +158,8 @@ def _summary_lines(answer: Mapping[str, Any], cluster: Cluster) -> list[str]:
     if answer["mixers"]:
         lines.append(f"Recurrent and convolution layers are {_MIXERS_IN_WORDS[answer['mixers']]}.")
     lines.append(_longest_length_line(answer))
+    if answer["generation"]:
+        lines.append(_longest_prompt_line(answer["generation"]))
     positions = answer["model_positions"]
     if positions and answer["length"] > positions:
         lines.append(
@@ -159,6 +176,17 @@ def _longest_length_line(answer: Mapping[str, Any]) -> str:
     if answer["max_length_step_seconds"]:
         line += f" A step then takes about {_duration(answer['max_length_step_seconds'])}."
     return line
+
+
+def _longest_prompt_line(generation: Mapping[str, Any]) -> str:
+    line = (
+        f"Longest prompt for {generation['answers']:,} answers of {generation['answer_length']:,} tokens (predicted): "
+        f"{generation['max_prompt_length']:,} tokens"
+    )
+    with_gathered = generation["max_prompt_length_with_gathered_weights"]
+    if with_gathered is not None:
+        line += f", or {with_gathered:,} while TRL gathers the weights"
+    return f"{line}."
 
 
 def _fewest_gpus_line(answer: Mapping[str, Any] | None, cluster: Cluster) -> str:

@@ -35,6 +35,10 @@ def free_on_card(device: torch.device) -> float:
     device_module = torch.get_device_module(device)
     stats = device_module.memory_stats_as_nested_dict(device)
     cached = stats["reserved_bytes"]["all"]["current"] - stats["allocated_bytes"]["all"]["current"]
+    # The idle blocks of a private pool serve only its owner, such as vLLM's CUDA graphs or its sleeping weights.
+    for pool in stats.get("reserved_bytes_by_private_pools", ()):
+        segments = device_module.memory_snapshot(pool, include_traces=False)
+        cached -= sum(segment["total_size"] - segment["allocated_size"] for segment in segments)
     free, _ = device_module.mem_get_info(device)
     return max(free + cached - _OUTSIDE_THE_ALLOCATOR, 0)
 

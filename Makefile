@@ -19,7 +19,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 # The mock needs a CUDA build of torch, and no GPU. It uses only the Triton kernels of mamba-ssm. flash-attn-4 stands
-# apart, because other packages choose other kernels where they find its compiler.
+# apart, because other packages choose other kernels where they find its compiler. vLLM's source is only read.
 $(CUDA_VENV)/.installed: pyproject.toml constraints.txt constraints-cuda.txt
 	$(PYTHON) -m venv $(CUDA_VENV)
 	grep -v '^torch==' constraints.txt | cat - constraints-cuda.txt > $(CUDA_VENV)/constraints.txt
@@ -28,6 +28,7 @@ $(CUDA_VENV)/.installed: pyproject.toml constraints.txt constraints-cuda.txt
 	MAMBA_FORCE_BUILD=TRUE MAMBA_SKIP_CUDA_BUILD=TRUE $(CUDA_PIP) --no-deps --no-build-isolation mamba-ssm
 	$(CUDA_PIP) --no-deps --upgrade --target $(CUDA_VENV)/flash-attn-4 flash-attn-4 apache-tvm-ffi quack-kernels \
 		torch_c_dlpack_ext nvidia-cutlass-dsl $(addprefix nvidia-cutlass-dsl-libs-,base core cu12)
+	$(CUDA_PIP) --no-deps --no-compile --upgrade --target $(CUDA_VENV)/vllm vllm
 	touch $@
 
 lint: $(INSTALLED)

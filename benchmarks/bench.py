@@ -15,7 +15,7 @@ from memory import memory, planner
 from planning import plan_command, planning
 from plot import draw
 from post_training import post_training
-from sharing import sharing
+from sharing import chats, rollouts, sharing
 from sparse import flagships, sparse
 from speed import one_card, speed
 from tokenizing import tokenizing
@@ -28,6 +28,8 @@ PARTS = {
     "hybrid": hybrid,
     "post_training": post_training,
     "sharing": sharing,
+    "chats": chats,
+    "rollouts": rollouts,
     "sparse": sparse,
     "flagships": flagships,
     "vision": vision,

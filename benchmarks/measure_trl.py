@@ -101,7 +101,8 @@ def constant_collator(tokens):
 def trainer_with_a_shared_prompt(case, folder):
     """Returns DPO or GRPO on the case's "prompt" tokens, with "answers" of "answer_length" tokens each.
 
-    The first step has a short prompt, so that warming up takes little time.
+    The first step has a short prompt, so that warming up takes little time. The answers are given, unless the case
+    "samples" them.
     """
     vocabulary = case["shape"]["vocab_size"]
     tokenizer = word_tokenizer(vocabulary)
@@ -119,13 +120,14 @@ def trainer_with_a_shared_prompt(case, folder):
     else:
         plain_class = trl.GRPOTrainer
         options["per_device_train_batch_size"] = len(answers)
+        if case.get("samples"):
+            options["max_completion_length"] = case["answer_length"]
+            options["generation_kwargs"] = {"min_new_tokens": case["answer_length"]}
         config = trl.GRPOConfig(folder, num_generations=len(answers), shuffle_dataset=False, **options)
         arguments = {"reward_funcs": lambda completion_ids, **columns: [ids[0] % 7 for ids in completion_ids]}
     bases = (deepspeed_alst.SequenceParallelMixin, plain_class) if "section" in case else (plain_class,)
-    # The answers are given, so the step is the training pass alone.
-    trainer_class = type(
-        case["trainer"], bases, {"_generate_single_turn": lambda *args, **kwargs: (answers, None, None)}
-    )
+    given_answers = {"_generate_single_turn": lambda *args, **kwargs: (answers, None, None)}
+    trainer_class = type(case["trainer"], bases, {} if case.get("samples") else given_answers)
     return trainer_class(
         model=model_of(case, seed=0),
         args=config,
@@ -163,7 +165,7 @@ def trainer_of(case, folder):
         config_class = trl.DistillationConfig
         arguments = {"teacher_model": frozen_model}
     bases = (deepspeed_alst.SequenceParallelMixin, plain_class) if "section" in case else (plain_class,)
-    # Sampling is the same work with the mixin and without, so the completion is given.
+    # The completion is given, so that the step is the training pass alone.
     trainer_class = type(name, bases, {"_generate_single_turn": lambda *args, **kwargs: [tokens[PROMPT:]]})
     return trainer_class(
         model=model_of(case, seed=0),

@@ -21,13 +21,18 @@ K = 1024
 
 def sharing(args):
     points = {name: _trainer(name, answers, args.rounds) for name, answers in (("GRPO", 16), ("DPO", 2))}
-    chats = _chats(shares=(0.7, 0.1, 0.2))  # A turn is a question, thoughts that the history leaves out, and an answer.
-    return points | {"chats": chats, "nothing shared": _nothing_shared(args.rounds), "modelled": _modelled()}
+    return points | {"nothing shared": _nothing_shared(args.rounds), "modelled": _modelled()}
 
 
-def _trainer(name, answers, rounds):
+def rollouts(args):
+    """Measures a whole step of GRPO, with its sampling, against plain TRL."""
+    return _trainer("GRPO", 16, args.rounds, samples=True)
+
+
+def _trainer(name, answers, rounds, samples=False):
     job = {**BASE, "script": "measure_trl.py", "trainer": name, "prompt": 4096, "answers": answers, "answer_length": 64}
-    cases = {key: {**job, "section": section} for key, section in SECTIONS.items()}
+    job["samples"] = samples
+    cases = {key: {**job, "section": SECTIONS[key]} for key in (["on"] if samples else SECTIONS)}
     cases["plain TRL"] = {**job, "ranks": 1, "threads": 2}
     results = timed_steps_that_fit(cases, rounds)
     seconds = {key: statistics.median(seconds_after_warm_up(steps)) for key, steps in results.items()}
@@ -45,7 +50,8 @@ def _trainer(name, answers, rounds):
     return {"seconds": seconds, "peaks": peaks}
 
 
-def _chats(shares):
+def chats(args):
+    shares = 0.7, 0.1, 0.2  # A turn is a question, thoughts that the history leaves out, and an answer.
     job = {**BASE, "script": "measure_chats.py", "length": 3072, "shares": shares, "turns": 20, "turn_length": 100}
     if not CUDA:  # At this width, attention has the share of the work that it has for Llama-8B in a chat of 35K tokens.
         job["shape"] = llama_shape(hidden=256, intermediate=896, heads=4, kv_heads=1, vocabulary=4096)

@@ -129,6 +129,11 @@ def _histogram(values: Tensor, *args: Any) -> Tensor:
     return torch.histc(values.float(), *args).to(values.dtype)  # The CPU's version takes no integers.
 
 
+def _bmm(left: Tensor, right: Tensor, out_dtype: torch.dtype | None = None, **options: Any) -> Tensor:
+    dtype = out_dtype or left.dtype  # The CPU's version cannot widen its result.
+    return torch.bmm(left.to(dtype), right.to(dtype), **options)
+
+
 ON_CPU: dict[Any, Callable[..., Any]] = {
     aten._flash_attention_forward: _flash,
     aten._flash_attention_backward: _flash_backward,
@@ -138,5 +143,6 @@ ON_CPU: dict[Any, Callable[..., Any]] = {
     aten._efficient_attention_backward: _efficient_backward,
     aten._fused_rms_norm: _rms_norm,
     aten._fused_rms_norm_backward: _rms_norm_backward,
+    aten.bmm: _bmm,
     aten.histc: _histogram,
 }

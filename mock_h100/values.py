@@ -52,11 +52,13 @@ class Values(TorchDispatchMode):
 
     Small results of the other operators are zero, so that what the host reads back is finite and alike in every run.
     With a limit, huge tensors in host memory are not written either, as an offloaded optimizer would fill the machine.
+    `integer_limit` raises the limit for integers and booleans, such as the ids of long prompts.
     """
 
-    def __init__(self, limit: float = math.inf) -> None:
+    def __init__(self, limit: float = math.inf, integer_limit: float = 0) -> None:
         super().__init__()
         self._limit = limit
+        self._integer_limit = max(limit, integer_limit)
         card().copy_limit = int(min(8 * limit, 2**40))
         Tensor.__repr__ = _repr_without_values  # type: ignore[method-assign,assignment]
 
@@ -124,7 +126,8 @@ class Values(TorchDispatchMode):
 
     def _is_small(self, tensor: Tensor) -> bool:
         """A slice of a large tensor is not small, as nothing has written its values."""
-        return tensor.untyped_storage().nbytes() <= self._limit * tensor.itemsize or not tensor.numel()
+        limit = self._limit if tensor.is_floating_point() else self._integer_limit
+        return tensor.untyped_storage().nbytes() <= limit * tensor.itemsize or not tensor.numel()
 
     def _zeroed(self, result: Any) -> Any:
         for leaf in _leaves([result]):

@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 import torch
 
+import deepspeed_alst
 from deepspeed_alst.attention.call import MaskSpec
 from deepspeed_alst.attention.ring import Ring
 from deepspeed_alst.kernels.base import Problem
@@ -19,6 +20,7 @@ from deepspeed_alst.verifier.ranks import Ranks
 from mock_h100.card import is_mock
 from mock_h100.packages import hide
 from mock_h100.values import Values
+from tests.decoding.generation import SAMPLING, WITH_LOGITS, prompts
 from tests.harness import (
     assert_close,
     batch,
@@ -177,3 +179,21 @@ def test_liger_kernel(card):
     """This test comes last, because Liger patches transformers for the whole process."""
     pytest.importorskip("liger_kernel")
     card.run(_with_liger)
+
+
+def _generation_matches(config):
+    plain = build(config).eval()
+    model = copy.deepcopy(plain).to(CUDA, torch.bfloat16)
+    deepspeed_alst.prepare(model, ds_config(tiled_mlp=True))
+    batch = {name: value.cuda() for name, value in prompts(count=2).items()}
+    options = SAMPLING | WITH_LOGITS | {"max_new_tokens": 4, "num_return_sequences": 2}
+    got = deepspeed_alst.generate(model, **batch, **options)
+    sequences, logits = got.sequences.cpu(), torch.stack(got.logits, 1).cpu()
+    for row, mask in enumerate(batch["attention_mask"].cpu().repeat_interleave(2, 0)):
+        expected = plain(input_ids=sequences[row, len(mask) - mask.sum() : -1][None]).logits[0, -4:]
+        assert (logits[row] - expected).norm() <= 0.1 * expected.norm()
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_generation(card, family):
+    card.run(with_values, _generation_matches, tiny(family, sliding_window=7))

@@ -32,7 +32,7 @@ REAL_FORMS = {
 def _in_interpreter():
     from deepspeed_alst.sparse import triton_kernel
 
-    with mock.patch.object(attention, "_kernel_for", return_value=triton_kernel) as chosen:
+    with mock.patch.object(attention, "kernel_for", return_value=triton_kernel) as chosen:
         for index, form in enumerate(FORMS.values()):
             assert_all_close(*results(form, has_sinks=index % 2, queries=4), tolerance=1e-5)
         assert_all_close(*results(FORMS["latent"], True, queries=4, dtype=torch.float16), tolerance=3e-3)

@@ -12,7 +12,7 @@ from deepspeed_alst.config import load_config
 from deepspeed_alst.models.loading.lora import Lora
 from deepspeed_alst.planner.command.advice import changed
 from deepspeed_alst.planner.command.estimate import Cluster, Estimator
-from deepspeed_alst.planner.command.report import assess, plan, recommend
+from deepspeed_alst.planner.command.report import assess, describe, plan, recommend
 from deepspeed_alst.planner.costs.cards import CARDS, GIB, card_named
 from tests.harness import ROOT, tiny
 
@@ -37,6 +37,21 @@ def test_parts_are_the_sizes_of_the_tensors(llama):
     offloaded = llama.step(changed(PINNED, OFFLOAD), 8_000_000).memory
     assert offloaded["host"] == {"checkpoints": device["checkpoints"]}
     assert offloaded["device"]["checkpoints"] <= device["checkpoints"] / 32
+
+
+def test_the_longest_prompt_counts_one_sharded_cache_for_all_answers(llama):
+    token = 32 * 2 * 8 * 128 * 2
+    cache = llama.generation(BASE, 2**20, gathers_weights=False)["KV cache"]
+    assert 2**17 * token < cache < 1.03 * 2**17 * token
+    answer = plan(llama, BASE, 4096)
+    generation = answer["generation"]
+    longest, with_gathered = generation["max_prompt_length"], generation["max_prompt_length_with_gathered_weights"]
+    assert 2**20 < with_gathered < longest
+    needs = [
+        sum(llama.generation(BASE, length, gathers_weights=False).values()) for length in (longest, longest + 1024)
+    ]
+    assert needs[0] <= NODE.gpu_memory < needs[1]
+    assert f"Longest prompt for 16 answers of 1,024 tokens (predicted): {longest:,} tokens" in describe(answer, NODE)
 
 
 def test_lora_has_gradients_and_optimizer_state_for_its_adapters_alone(llama):

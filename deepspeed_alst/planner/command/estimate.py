@@ -136,7 +136,9 @@ class Estimator:
         """
         settings, dtype, on_cpu = read_settings(config), compute_dtype(config), not self.cluster.capability
         model = self.meta_model(dtype)
-        memory = ZeroStates(model.weights, config, self.cluster.gpus, settings.size).memory()["device"]
+        zero = ZeroStates(model.weights, config, self.cluster.gpus, settings.size)
+        memory = zero.memory()["device"]
+        memory["ZeRO buffers"] += zero.flat_buffer()
         memory["reserve"] = 0 if on_cpu else _RESERVE
         if gathers_weights:
             memory["gathered weights"] = model.weights.total * dtype.itemsize
@@ -176,12 +178,13 @@ class StepEstimate:
         workload = Workload(rows * length, documents=rows)
         costs = PassCosts(model.profile(settings), settings, workload, self._card, cluster.ranks_on_node)
         self._search = PlanSearch(settings, costs, constraints)
-        # ZeRO's own part of the report already has the gradients at their largest, so only their reduction is added.
-        self._reduction_only = GradientMemory(
-            at_head=0,
+        # ZeRO's own part of the report already has the gradients at their largest, so only short-lived copies are added.
+        self._short_lived = GradientMemory(
+            at_head=self._zero.flat_buffer(),
             at_layer=(0,) * len(costs.layers),
             at_end=0,
             reduction=self._zero.reduction(on_cpu=not cluster.capability),
+            flat_buffer=self._zero.flat_buffer(),
         )
         self._limits = self._memory_limits()
 
@@ -230,7 +233,7 @@ class StepEstimate:
 
     def _memory_under(self, plan: Plan) -> MemoryByPlace:
         memory = self._fixed_memory()
-        use = self._search.costs.memory(plan, self._reduction_only)
+        use = self._search.costs.memory(plan, self._short_lived)
         device = memory["device"]
         device["checkpoints"] = use.checkpoints
         device["activations"] = use.peak - use.checkpoints
@@ -252,7 +255,7 @@ class StepEstimate:
         free = {place: max(share - sum(fixed[place].values()), 0) for place, share in cluster.shares.items()}
         limits = MemoryLimits(
             device=free["device"] - self._tower.features,
-            gradients=self._reduction_only,
+            gradients=self._short_lived,
             host=free["host"] * OFFLOAD_SHARE if cluster.capability else 0,
             disk=free["disk"] * OFFLOAD_SHARE if settings.activation_offload.nvme_path else 0,
         )
@@ -261,4 +264,6 @@ class StepEstimate:
         # A size also covers what gradients and ZeRO's buffers add in a step, as it does in a running job.
         gradients = self._zero.growth(self._micro_batches, several_passes=False, on_cpu=not cluster.capability)
         budget = settings.activation_memory * SIZE_SHARE - self._tower.features
-        return replace(limits, device=min(budget, limits.device + gradients.at_head), gradients=gradients)
+        return replace(
+            limits, device=min(budget, limits.device + gradients.at_head - gradients.flat_buffer), gradients=gradients
+        )

@@ -142,7 +142,7 @@ class PassCosts:
         if fetches_ahead:
             in_backward += layer.fetched_ahead(self.layers[index - 1], tiling)
         in_reduction = 2 * layer.input + layer.weight_gradients + gradients.reduction
-        return max(in_backward, in_reduction)
+        return max(in_backward, in_reduction, 2 * layer.input + gradients.flat_buffer)
 
     def stored_sizes(self, plan: Plan) -> StoredSizes:
         inputs, outputs = [], []

@@ -13,6 +13,7 @@ from deepspeed_alst.tiling.tiles import tile_tokens
 
 # transformers' loop holds the ids, the positions and the mask of every row as int64, and copies them to append.
 _LOOP_BYTES_FOR_A_TOKEN = 6 * 8
+_WIDE_TENSORS_IN_A_TILE = 4  # Without a graph, a gated MLP holds its two projections, an activation and their product.
 _COPIES_OF_LOGITS = 6  # The logits processors sort and sum them in fp32.
 
 
@@ -71,13 +72,15 @@ def _forward_peak(layer: LayerProfile, settings: Settings, length: int, on_cpu: 
     tile = shard
     if settings.activation_checkpointing:
         tile = min(tile_tokens(settings.tiled_mlp, shard, layer.widest_bytes, on_cpu, 1), shard)
-    in_points = [0.0]
+    in_tile = _WIDE_TENSORS_IN_A_TILE * tile * layer.widest_bytes
+    in_points = [in_tile]
     for shape in layer.attention:
         call = AttentionCosts(shape, settings, length, documents=1)
-        in_points.append(call.qkv + call.workspace(None))
+        in_points.append(call.qkv + max(call.workspace(None), in_tile))
     for sparse_shape in layer.sparse:
         sparse = SparseCosts(sparse_shape, settings, length, 1, on_cpu)
-        in_points.append(sparse.selection + max(sparse.selection_peak(), sparse.table + sparse.compressor_peak()))
+        in_tiles = sparse.table + max(sparse.compressor_peak(), layer.tile.saved(tile))
+        in_points.append(sparse.selection + max(sparse.selection_peak(), in_tiles))
     for mixer in layer.mixers:
         in_points.append(shard * (mixer.argument_bytes + layer.hidden_bytes) + mixer.tile.saved(tile))
-    return 3 * shard * layer.hidden_bytes + layer.tile.saved(tile) + max(in_points)
+    return 3 * shard * layer.hidden_bytes + layer.tile.projected(tile) + max(in_points)

@@ -62,6 +62,7 @@ class GradientMemory(NamedTuple):
     at_layer: tuple[float, ...]  # when backward reaches each layer
     at_end: float
     reduction: float = 0  # Reducing a bucket, between two layers, takes this much more.
+    flat_buffer: float = 0  # This is added just before a layer runs, while ZeRO-3 gathers it.
 
 
 @dataclass(frozen=True)
@@ -131,10 +132,11 @@ class ZeroStates:
             at_layer.append(added(finished))
             finished += layer_weights
         return GradientMemory(
-            at_head=added(0),
+            at_head=added(0) + self.flat_buffer(),
             at_layer=tuple(reversed(at_layer)),
             at_end=added(weights.trained),
             reduction=self.reduction(on_cpu),
+            flat_buffer=self.flat_buffer(),
         )
 
     def reduction(self, on_cpu: bool) -> float:
@@ -144,6 +146,16 @@ class ZeroStates:
         largest = max(min(self._bucket(), self.weights.trained), self.weights.largest_trained)
         copies = 2 if on_cpu else 1  # gloo makes a copy of its own.
         return largest * self._reduced_itemsize() * copies
+
+    def flat_buffer(self) -> float:
+        """Returns the bytes in which ZeRO-3 receives a layer, beyond the gathered weights that are copied from there.
+
+        The buffer is gone before the layer runs. The last layer's is fetched ahead, and so stays while the head runs.
+        """
+        if self._stage < 3:
+            return 0
+        layer = self.weights.largest_layer
+        return self._itemsize * min(max(2 * layer - self.weights.head, 0), layer)
 
     def update_bytes(self) -> float:
         """Returns what the optimizer's step takes on the device for a while, after the activations are freed."""
@@ -221,9 +233,8 @@ class ZeroStates:
         prefetch_bucket = self._zero_option("stage3_prefetch_bucket_size", 5e7, auto=1)
         ahead = _LAYERS_AHEAD * max(prefetch_bucket, layer) if prefetch_bucket else 0
         limit = self._zero_option("stage3_max_live_parameters", 1e9, auto=1e9)
-        # A layer arrives in one flat buffer, from which its weights are then copied. The head is a single weight.
-        in_use = max(2 * layer, self.weights.head)
-        return min(self.weights.total + layer, max(staying, min(staying + ahead, limit)) + in_use)
+        in_use = max(layer, self.weights.head)
+        return min(self.weights.total, max(staying, min(staying + ahead, limit)) + in_use)
 
     def _bucket(self) -> float:
         """Returns the number of gradient elements in a bucket that is reduced at once."""

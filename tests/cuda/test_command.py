@@ -82,7 +82,8 @@ def with_images(folder, name, tokens):
     save_without_values(config, folder / "model")
     processor.save_pretrained(folder / "model")
     picture(0).resize((1024, 992)).save(folder / "page.png")
-    messages = chat(*[{"path": "page.png"}] * 4, "?", answer="Grey. " * (tokens // 16))
+    # The mock takes the other ranks to do what the first does, so each rank must have one image to encode.
+    messages = chat(*[{"path": "page.png"}] * 8, "?", answer="Grey. " * (tokens // 16))
     (folder / "data.jsonl").write_text("\n".join([json.dumps({"messages": messages})] * 4))
 
 

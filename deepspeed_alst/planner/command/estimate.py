@@ -178,7 +178,7 @@ class StepEstimate:
         workload = Workload(rows * length, documents=rows)
         costs = PassCosts(model.profile(settings), settings, workload, self._card, cluster.ranks_on_node)
         self._search = PlanSearch(settings, costs, constraints)
-        # ZeRO's own part of the report already has the gradients at their largest, so only short-lived copies are added.
+        # ZeRO's own part of the report has the gradients at their largest, so only short-lived copies are added.
         self._short_lived = GradientMemory(
             at_head=self._zero.flat_buffer(),
             at_layer=(0,) * len(costs.layers),

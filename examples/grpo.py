@@ -1,7 +1,7 @@
 """Trains with group relative policy optimization (GRPO), rewarding short answers.
 
-Generation is not sharded, so each rank samples its own rollouts. The ranks then train on each other's rollouts in
-turn, and share each sequence. Launch it on two GPUs or two CPU ranks:
+The prompts are short, so each rank samples its own rollouts. For long ones, use `deepspeed_alst.generate`. The ranks
+then train on each other's rollouts in turn, and share each sequence. Launch it on two GPUs or two CPU ranks:
 
     deepspeed --num_gpus 2 examples/grpo.py
 """

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.generation.configuration_utils import GenerationMode
 
@@ -66,6 +66,9 @@ def read_options(model: PreTrainedModel, arguments: Mapping[str, Any]) -> Genera
     for name, reason in _REFUSED_ARGUMENTS.items():
         if arguments.get(name) is not None:
             raise CannotShardGeneration(f"{name} {reason}", _UNSHARDED)
+    mask = arguments.get("attention_mask")
+    if isinstance(mask, Tensor) and (mask.int().diff() < 0).any():
+        raise CannotShardGeneration("a prompt has holes or is padded on the right", 'Pad with padding_side="left".')
     others = {name: value for name, value in arguments.items() if name not in _OWN_ARGUMENTS}
     config, for_model = effective_generation_config(model, others.pop("generation_config", None), others)
     _check_config(model, config)

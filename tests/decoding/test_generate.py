@@ -158,6 +158,7 @@ def _faults(stage):
         "not used by the model": {"max_new_token": 3},
         "padded on the right": {"attention_mask": torch.tensor([[1, 1, 1, 1, 0]])},
         "position_ids": {"position_ids": torch.tensor([[0, 1, 0, 1, 2]])},
+        "has holes": {"attention_mask": torch.tensor([[1, 0, 1, 1, 1]])},
         "assistant_model": {"assistant_model": plain},
         "assisted generation": {"prompt_lookup_num_tokens": 2},
         "past_key_values": {"past_key_values": transformers.DynamicCache()},

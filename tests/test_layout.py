@@ -1,6 +1,7 @@
 """Imports run one way, libraries are patched only in `upstream/`, and the manual names real files."""
 
 import ast
+import functools
 import re
 
 import pytest
@@ -17,6 +18,7 @@ DOCUMENTED = {"_replace", "_asdict", "_fields", "_current_frames"}  # Python doc
 PATCHERS = ("setattr", "patch_attribute", "temporary_attribute", "intercept", "wrap_method")
 
 
+@functools.cache
 def nodes(file):
     return list(ast.walk(ast.parse((PACKAGE / file).read_text())))
 

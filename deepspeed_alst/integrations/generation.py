@@ -1,20 +1,30 @@
 """Lets a leader that samples for its replica call in the other ranks, so that the generation is sharded."""
 
 import functools
+import inspect
 import pickle
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
+from transformers import GenerationMixin, PreTrainedModel
 
+from deepspeed_alst.batch.fingerprint import fingerprint
+from deepspeed_alst.devices import autocast_dtype
 from deepspeed_alst.integrations.leader import LeaderRunner
 from deepspeed_alst.models.forward.prepared import PreparedModel
 from deepspeed_alst.models.points.base import CannotShardGeneration
+from deepspeed_alst.models.state import hooks_except_zero3
+from deepspeed_alst.parallel.collectives import gather_ints
 from deepspeed_alst.runtime.generate import generate_sharded
 from deepspeed_alst.runtime.generate_options import check_adapters
 from deepspeed_alst.upstream.patching import patch_attribute
+from deepspeed_alst.upstream.transformers import is_own_hook
+
+_POSITIONAL = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
 
 
 class GroupGeneration:
@@ -33,9 +43,9 @@ class GroupGeneration:
             for prepared in self._models:
                 with_group = functools.partial(self._call_in_group, prepared)
                 stack.enter_context(patch_attribute(prepared, "generate_with_group", with_group))
-                if replaces_own_generate and prepared.own_generate is not None:
-                    generate = functools.partial(self._sharded_if_exact, prepared, prepared.model.generate)
-                    stack.enter_context(patch_attribute(prepared.model, "generate", generate))
+                if replaces_own_generate:
+                    reroute = functools.partial(self._sharded_if_exact, prepared)
+                    stack.enter_context(patch_attribute(prepared, "reroute_generate", reroute))
             yield
 
     def _sharded_if_exact(
@@ -43,9 +53,7 @@ class GroupGeneration:
     ) -> Any:
         try:
             check_adapters(self._trainer.model)
-            return self._call_in_group(
-                prepared, dict(zip(("inputs", "generation_config"), args, strict=False)) | kwargs
-            )
+            return self._call_in_group(prepared, dict(zip(_POSITIONAL, args, strict=False)) | kwargs)
         except CannotShardGeneration as refusal:
             if prepared.has_partitioned_weights():
                 raise
@@ -71,9 +79,32 @@ class GroupGeneration:
 
     def _generate(self, index: int, defaults: Any, sent: dict[str, Any], streamer: Any = None) -> Any:
         prepared = self._models[index]
+        _check_same_model(prepared)
         arguments = {**sent, "streamer": streamer}
         for name, value in sent.items():
             if isinstance(value, Tensor) and not name.startswith("pixel_values"):
                 arguments[name] = value.to(prepared.device)
         with patch_attribute(prepared.model, "generation_config", defaults):
             return generate_sharded(prepared, arguments)
+
+
+def _check_same_model(prepared: PreparedModel) -> None:
+    """Refuses a model that the leader has changed in its rollout, which the other ranks do not run."""
+    model, sequence = prepared.model, prepared.mpu.topology.sequence
+    first_entries = torch.cat([weight.detach().flatten()[:4].float().cpu() for weight in model.parameters()])
+    state = [str(autocast_dtype(prepared.device)), first_entries.tolist(), *map(_state_of, model.modules())]
+    group = prepared.mpu.world if prepared.has_partitioned_weights() else sequence
+    checksums = gather_ints([fingerprint(state)], group)
+    if any(checksum != checksums[rank - rank % sequence.size] for rank, checksum in enumerate(checksums)):
+        raise CannotShardGeneration(
+            "the rollout has changed the model's mode, adapters, hooks, weights or autocast on one rank only",
+            "Make the change on all ranks, or use model.generate.",
+        )
+
+
+def _state_of(module: nn.Module) -> list[Any]:
+    hooks = sum(not is_own_hook(hook) for hook in hooks_except_zero3(module).values())
+    if not hasattr(type(module), "disable_adapters") or isinstance(module, PreTrainedModel):
+        return [module.training, hooks]
+    adapters = [getattr(module, name, None) for name in ("disable_adapters", "active_adapters", "scaling")]
+    return [module.training, hooks, *adapters]

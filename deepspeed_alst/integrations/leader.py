@@ -10,7 +10,7 @@ import torch
 
 from deepspeed_alst.integrations.replicas import Replicas
 from deepspeed_alst.models.forward.prepared import PreparedModel
-from deepspeed_alst.parallel.collectives import gather_or_raise, share_first
+from deepspeed_alst.parallel.collectives import gather_or_raise, is_on_all_ranks, share_first
 from deepspeed_alst.parallel.groups import world_group
 from deepspeed_alst.upstream import trl
 from deepspeed_alst.upstream.patching import patch_attribute
@@ -40,14 +40,15 @@ class LeaderRunner:
         self._replicas = replicas
         self._models = models
         self._another_leader_failed = False
+        self._is_out_of_step = False
         self._functions: list[Callable[..., Any]] = []
         self._alone: ExitStack | None = None  # It undoes what lets the leader work alone.
 
     def on_whole_replica(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Returns a stand-in for `function`, by which a leader has its whole replica call that. All ranks call this.
 
-        The other ranks get the positional arguments only, and `function` must raise on all of them or on none. Pass
-        `joins_replicas=True` if it waits for the other replicas too. Outside the leader's work, it is a plain call.
+        The other ranks get the positional arguments only. Pass `joins_replicas=True` if `function` waits for the other
+        replicas too. Outside the leader's work, it is a plain call.
         """
         self._functions.append(function)
         return functools.partial(self._call_on_replica, len(self._functions) - 1)
@@ -71,6 +72,10 @@ class LeaderRunner:
         try:
             outcome = Outcome(result=work())
         except Exception as error:
+            if (
+                self._is_out_of_step
+            ):  # No collective would reach the others. The launcher ends them when this rank exits.
+                raise
             outcome = Outcome(error=error)
         finally:
             self._end_alone()
@@ -126,6 +131,9 @@ class LeaderRunner:
         self._end_alone()
         try:
             return function(*args, **own_kwargs)
+        except Exception as error:
+            self._is_out_of_step = not is_on_all_ranks(error)
+            raise
         finally:
             self._begin_alone()
 
@@ -134,10 +142,9 @@ class LeaderRunner:
             number, args = message
             try:
                 self._functions[number](*args)
-            except torch.OutOfMemoryError:
-                raise  # Only this rank has it.
-            except Exception:
-                continue  # The leader has the same error, and decides what follows.
+            except Exception as error:
+                if not is_on_all_ranks(error):  # Otherwise the leader has it too, and decides what follows.
+                    raise
 
     def _meet_other_leaders(self, purpose: int, error: Exception | None = None) -> None:
         """Raises on all leaders if one has failed, or if they have come for different collectives."""
@@ -145,8 +152,8 @@ class LeaderRunner:
             purposes = gather_or_raise(self._replicas.peers, error, [purpose])
             if purposes.count([purpose]) < len(purposes):
                 raise ValueError(
-                    "The replicas do not sample and gather in the same order. With a vLLM server, or with "
-                    "ds3_gather_for_generation=False, each must sample as often in a rollout as the others."
+                    "The replicas do not sample and gather in the same order. In this setup they sample together, so "
+                    "each must do so as often in a rollout as the others."
                 )
         except Exception:
             self._another_leader_failed = True

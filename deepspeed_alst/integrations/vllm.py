@@ -8,15 +8,24 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
+from accelerate.utils import is_peft_model
 from transformers import PreTrainedConfig
 
 from deepspeed_alst.integrations.leader import LeaderRunner
 from deepspeed_alst.integrations.replicas import Replicas
 from deepspeed_alst.integrations.vllm_server import connect
-from deepspeed_alst.parallel.collectives import gather_objects, gather_or_raise, raise_on_all_ranks
-from deepspeed_alst.parallel.groups import world_group
+from deepspeed_alst.parallel.collectives import (
+    gather_objects,
+    gather_or_raise,
+    raise_on_all_ranks,
+    share_first,
+    take_random_state_of_first,
+)
+from deepspeed_alst.parallel.groups import Group, strided_group, world_group
 from deepspeed_alst.upstream import trl
 from deepspeed_alst.upstream.patching import wrap_method
 
@@ -56,8 +65,8 @@ class VllmOnReplicas:
         self._has_server = generation.mode == "server"
         self._own_generate = generation.generate
         self._own_sync_weights = generation.sync_weights
-        # Only then does TRL have all replicas sample equally often, whatever their tools do.
-        self._samples_in_step = self._has_server or generation.tensor_parallel_size > 1
+        self._engine = Group() if self._has_server else strided_group(generation.tensor_parallel_size)
+        self._samples_in_step = self._has_server or _engines_wait_for_each_other(generation, replicas.members.size)
         self._generate_on_replica = leader.on_whole_replica(self._generate)
         self._sync_weights_on_replica = leader.on_whole_replica(self._sync_weights)
 
@@ -78,16 +87,35 @@ class VllmOnReplicas:
         own = slice(self._members.rank * share, (self._members.rank + 1) * share)
         own_images = None if images is None else images[own]
         sample = functools.partial(self._own_generate, prompts[own], own_images, num_generations, profiler)
-        if self._has_server:
-            result = _with_errors_of_first_rank(sample)
-        else:
-            with raise_on_all_ranks(self._members):
-                result = sample()
+        result = _with_errors_of_first_rank(sample) if self._has_server else self._on_engine(sample)
         return tuple(map(_joined, zip(*gather_objects(result, self._members), strict=True)))
 
+    def _on_engine(self, sample: Callable[[], Any]) -> Any:
+        # Each rank of an engine samples for itself, from these generators. Only a leader's rewards draw from them.
+        np.random.set_state(share_first(np.random.get_state(), self._engine))
+        device = self._generation.accelerator.device
+        if device.type != "cpu":
+            take_random_state_of_first(self._engine, device)
+        result = error = None
+        try:
+            result = sample()
+        except ValueError as refusal:  # One of a replica's engines may have refused a prompt.
+            error = refusal
+        gather_or_raise(self._members, error)
+        return result
+
     def _sync_weights(self) -> None:
-        with raise_on_all_ranks(world_group() if self._has_server else self._members):
+        with raise_on_all_ranks(world_group()) if self._has_server else nullcontext():
             self._own_sync_weights()
+
+
+def _engines_wait_for_each_other(generation: Any, size: int) -> bool:
+    """Tells whether a colocated `generate` has a collective beyond its replica."""
+    ranks = generation.tensor_parallel_size
+    spans_replicas = size % ranks != 0
+    has_barrier = ranks > 1 and is_peft_model(generation.model)
+    gathers_weights = generation.enable_sleep_mode and generation.accelerator.state.deepspeed_plugin.zero_stage == 3
+    return spans_replicas or has_barrier or gathers_weights
 
 
 class _CountingRanks:

@@ -14,6 +14,8 @@ from torch import Tensor
 
 from deepspeed_alst.parallel.groups import Group, local_device
 
+_IS_SHARED = "is_raised_on_all_ranks"
+
 
 class _AllReduce(torch.autograd.Function):
     """Sums a tensor over a group in place. Backward passes the gradient on, or with `sum_gradient` sums it too."""
@@ -103,6 +105,15 @@ def share_first(value: Any, group: Group) -> Any:
     return box[0]
 
 
+def take_random_state_of_first(group: Group, device: torch.device) -> None:
+    """Gives the generator of each rank's `device` the state that it has on the group's first rank."""
+    if device.type == "cpu":
+        torch.set_rng_state(share_first(torch.get_rng_state(), group))
+    else:
+        module = torch.get_device_module(device)
+        module.set_rng_state(share_first(module.get_rng_state(device), group), device)
+
+
 def tensor_of_first(tensor: Tensor, group: Group) -> Tensor:
     """Returns the `tensor` of the group's first rank, on every rank. It may overwrite the other ranks' own."""
     if group.size > 1:
@@ -122,9 +133,18 @@ def gather_or_raise(group: Group, error: Exception | None, values: Sequence[int]
         return [report[1:] for report in reports]
     first_failed = failed_ranks[0]
     error_type, message = gather_objects(_type_and_message(error), group)[first_failed]
-    if error is not None:
-        raise error
-    raise error_type(f"On rank {group.ranks[first_failed]}: {message}")
+    if error is None:
+        error = error_type(f"On rank {group.ranks[first_failed]}: {message}")
+    vars(error)[_IS_SHARED] = True
+    raise error
+
+
+def is_on_all_ranks(error: Exception) -> bool:
+    """Tells whether the other ranks of a collective call raise too, and do not wait for this one.
+
+    That holds for what `gather_or_raise` raises, and for a `ValueError`, which comes from arguments that all have.
+    """
+    return isinstance(error, ValueError) or _IS_SHARED in vars(error)
 
 
 def _type_and_message(error: Exception | None) -> tuple[type[Exception], str]:

@@ -1,8 +1,9 @@
 """Implements `generate`. Every rank runs transformers' own loop, whose calls of the model are answered sharded."""
 
 import enum
-from collections.abc import Mapping
-from contextlib import ExitStack
+import functools
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -14,12 +15,12 @@ from deepspeed_alst.batch.fingerprint import fingerprint
 from deepspeed_alst.devices import seeded
 from deepspeed_alst.models.forward.cache import ShardedCache
 from deepspeed_alst.models.forward.prepared import PreparedModel, prepared_of
+from deepspeed_alst.models.points.base import CannotShardGeneration
 from deepspeed_alst.models.vision.media import TOKEN_TYPES
-from deepspeed_alst.parallel.collectives import gather_or_raise, share_first, tensor_of_first
-from deepspeed_alst.parallel.groups import Group
+from deepspeed_alst.parallel.collectives import gather_or_raise, take_random_state_of_first, tensor_of_first
 from deepspeed_alst.runtime.generate_options import GenerateOptions, check_adapters, read_options
-from deepspeed_alst.upstream.patching import patch_attribute
-from deepspeed_alst.zero.hooks import without_zero_hooks
+from deepspeed_alst.upstream.patching import patch_attribute, temporary_attribute
+from deepspeed_alst.zero.hooks import with_only_deepspeed_hooks, without_zero_hooks
 
 # The loop completes these arguments, and repeats them for each row of a prompt.
 _BY_ROW = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", *TOKEN_TYPES)
@@ -42,15 +43,19 @@ def generate(
     prepared = prepared_of(model)
     check_adapters(model)
     arguments = {"inputs": inputs, "generation_config": generation_config, **kwargs}
-    if prepared.generate_with_group is not None:
-        return prepared.generate_with_group(arguments)
-    return generate_sharded(prepared, arguments)
+    # A PEFT model may have defaults of its own.
+    defaults = getattr(model, "generation_config", None) or getattr(prepared.model, "generation_config", None)
+    with temporary_attribute(prepared.model, "generation_config", defaults):
+        if prepared.generate_with_group is not None:
+            return prepared.generate_with_group(arguments)
+        return generate_sharded(prepared, arguments)
 
 
 @torch.no_grad()
 def generate_sharded(prepared: PreparedModel, arguments: Mapping[str, Any]) -> Any:
     """Implements `generate` for arguments by name. All ranks of the model's group call this."""
-    _take_random_state_of_first(prepared.topology.sequence, prepared.device)
+    for device in dict.fromkeys([torch.device("cpu"), prepared.device]):
+        take_random_state_of_first(prepared.topology.sequence, device)
     generation = _Generation(prepared)
     with ExitStack() as stack:
         if not generation.joins_replicas:
@@ -88,47 +93,35 @@ class _Generation:
         self._cache: ShardedCache | None = None
         self._latest_call: Mapping[str, Any] = {}
         self._own_error: Exception | None = None
-        self._has_finished = False
+        self._loop_will_call = False
         self._all_have_finished = False
 
     def run(self, arguments: Mapping[str, Any]) -> Any:
-        result = None
+        model, result, checksum = self._prepared.model, None, 0
         try:
-            self._options = read_options(self._prepared.model, arguments)
-            result = self._prepared.own_generate(**self._options.for_loop)
+            self._options = read_options(model, arguments)
+            with self._noting_calls_of_loop():
+                result = self._prepared.own_generate(**self._options.for_loop)
+            checksum = fingerprint(getattr(result, "sequences", result)[:, -1:])
         except Exception as error:
             if self._all_have_finished:
                 raise
             self._own_error = error
-        self._has_finished = True
-        while not self._all_have_finished:
-            call = {"input_ids": self._any_tokens(1)}
-            if self.joins_replicas:  # ZeRO-3's hooks on the model must run as often as on the other ranks.
-                self._prepared.model(**call)
-            else:
-                self.answer(call)
+        # ZeRO-3's hooks on the model must run as often as on the ranks that go on.
+        idle = functools.partial(self._run_passes, _Need.NOTHING, {}, checksum)
+        with patch_attribute(model, "forward", idle), with_only_deepspeed_hooks(model):
+            while not self._all_have_finished:
+                model()
         return result
 
     def answer(self, call: Mapping[str, Any]) -> CausalLMOutputWithPast:
         """Stands in for the model's forward."""
-        try:
-            need = self._need_of(call)
-            needs = self._meet(need, call)
-            logits = None
-            if _Need.DECODE in needs:
-                logits = self._decode(call if need is _Need.DECODE else None)
-            if need is _Need.PREFILL:
-                logits = self._prefill(call)
-            elif _Need.PREFILL in needs:
-                idle_cache = ShardedCache(copies=1)
-                self._read_prompts({"input_ids": self._any_tokens(1)}, idle_cache)
-                idle_cache.free()
-        except Exception:
-            self._all_have_finished = True  # The meeting and the passes raise on all ranks.
-            raise
-        self._all_have_finished = needs == {_Need.NOTHING}
-        if need is _Need.NOTHING:
-            return CausalLMOutputWithPast()
+        self._refuse_calls_of_others()
+        self._loop_will_call = False
+        if self._cache is not None and call.get("cache") is self._cache:
+            logits = self._run_passes(_Need.DECODE, call, fingerprint(call["input_ids"]))
+        else:  # Phi-3 also comes here a second time, when its rotary embedding changes.
+            logits = self._run_passes(_Need.PREFILL, call, checksum=0)
         assert logits is not None
         # The ranks' kernels may round differently, and all must sample from the very same numbers.
         return CausalLMOutputWithPast(logits=tensor_of_first(logits, self._group), cache=self._cache)
@@ -137,16 +130,52 @@ class _Generation:
         if self._cache is not None:
             self._cache.free()
 
-    def _need_of(self, call: Mapping[str, Any]) -> _Need:
-        if self._has_finished:
-            return _Need.NOTHING
-        if self._cache is not None and call.get("cache") is self._cache:
-            return _Need.DECODE
-        return _Need.PREFILL  # Phi-3 also comes here a second time, when its rotary embedding changes.
+    @contextmanager
+    def _noting_calls_of_loop(self) -> Iterator[None]:
+        """The loop prepares the inputs of each of its calls, which tells them from anyone else's."""
+        prepare_inputs = self._prepared.model.prepare_inputs_for_generation
 
-    def _meet(self, need: _Need, call: Mapping[str, Any]) -> set[_Need]:
+        @functools.wraps(prepare_inputs)
+        def note_and_prepare(*args: Any, **kwargs: Any) -> Any:
+            self._loop_will_call = True
+            return prepare_inputs(*args, **kwargs)
+
+        with (
+            patch_attribute(self._prepared.model, "prepare_inputs_for_generation", note_and_prepare),
+            # The refusal must come before ZeRO-3's hook, in which the other replicas would not join.
+            self._prepared.model.register_forward_pre_hook(self._refuse_calls_of_others, prepend=True),
+        ):
+            yield
+
+    def _refuse_calls_of_others(self, *hook_arguments: Any) -> None:
+        if not self._loop_will_call:
+            raise CannotShardGeneration(
+                "a logits processor, a stopping criterion or a streamer calls the model", "Give it a model of its own."
+            )
+
+    def _run_passes(self, need: _Need, call: Mapping[str, Any], checksum: int) -> Tensor | None:
+        """Runs the passes that any peer needs, and returns the logits of the one that this rank needs."""
+        logits = None
+        try:
+            needs = self._meet(need, checksum)
+            if need is _Need.DECODE:
+                logits = self._decode(call)
+            elif _Need.DECODE in needs:
+                self._decode(None)
+            if need is _Need.PREFILL:
+                logits = self._prefill(call)
+            elif _Need.PREFILL in needs:
+                idle_cache = ShardedCache(copies=1)
+                self._read_prompts({"input_ids": self._any_tokens(1)}, idle_cache)
+                idle_cache.free()
+        except Exception:
+            self._all_have_finished = True  # The other ranks raise too, or else are beyond reach.
+            raise
+        self._all_have_finished = needs == {_Need.NOTHING}
+        return logits
+
+    def _meet(self, need: _Need, checksum: int) -> set[_Need]:
         """Returns the needs of all peers. It raises on all if one has failed, or if a group's loops have parted."""
-        checksum = fingerprint(call["input_ids"]) if need is _Need.DECODE else 0
         reports = gather_or_raise(self._peers, self._own_error, [need, checksum])
         for rank, report in enumerate(reports):
             first = rank - rank % self._group.size
@@ -184,10 +213,3 @@ class _Generation:
 
     def _any_tokens(self, rows: int) -> Tensor:
         return torch.zeros(rows, 1, dtype=torch.long, device=self._prepared.device)
-
-
-def _take_random_state_of_first(group: Group, device: torch.device) -> None:
-    torch.set_rng_state(share_first(torch.get_rng_state(), group))
-    if device.type != "cpu":
-        module = torch.get_device_module(device)
-        module.set_rng_state(share_first(module.get_rng_state(device), group), device)

@@ -102,6 +102,15 @@ def without_zero_hooks(modules: Iterable[nn.Module]) -> Iterator[None]:
         yield
 
 
+def with_only_deepspeed_hooks(module: nn.Module) -> AbstractContextManager[None]:
+    """Suspends the hooks that anyone but DeepSpeed has put on the module itself."""
+
+    def is_foreign(hook: Any) -> bool:
+        return callable(hook) and not (getattr(hook, "__module__", None) or "").startswith("deepspeed.")
+
+    return with_hooks(module, copy_hooks(module, without=is_foreign))
+
+
 @contextmanager
 def gradients_held(params: Iterable[Tensor]) -> Iterator[None]:
     """Keeps ZeRO from reducing these gradients inside the block, in case a tile runs a backward pass of its own."""

@@ -50,6 +50,8 @@ def _arguments_work():
     assert_same_as_generate(plain, engine, **rows, do_sample=False, use_cache=True, cache_implementation="static")
     embeddings = plain.get_input_embeddings()(rows["input_ids"]).detach()
     assert_same_as_generate(plain, engine, inputs_embeds=embeddings, attention_mask=rows["attention_mask"])
+    engine.module.generation_config = transformers.GenerationConfig(max_new_tokens=2, pad_token_id=0)
+    assert deepspeed_alst.generate(engine, **rows).shape[1] == length + 2
     config = transformers.GenerationConfig(max_new_tokens=3, pad_token_id=0)
     ids = rows["input_ids"][:1, -4:]
     assert torch.equal(deepspeed_alst.generate(engine, ids, config), plain.generate(ids, generation_config=config))
@@ -65,8 +67,10 @@ def _replicas_stop_apart_and_train_on():
     replica, start = dist.get_rank() // 2, weights(plain)
     steps = [[batch(seed=0), batch(seed=1)], [batch(seed=2), batch(seed=3)]]
     for step in steps:
-        rows = prompts(replica, count=2 + replica)
-        assert_same_as_generate(plain, engine, replica, **rows, max_new_tokens=1 + 4 * replica)
+        rows, seen = prompts(replica, count=2 + replica), []
+        with engine.module.register_forward_hook(lambda module, args, output, seen=seen: seen.append(output.logits)):
+            assert_same_as_generate(plain, engine, replica, **rows, max_new_tokens=1 + 4 * replica)
+        assert len(seen) == 1 + 4 * replica
         assert not any(weight.numel() for weight in engine.parameters())
         train(engine, step)
         oracle(plain, [step])
@@ -153,6 +157,8 @@ def _faults(stage):
     faults = {
         "The grammar is gone": {"logits_processor": [fails_on_rank_1]},
         "picked different tokens": {"logits_processor": [favours_the_rank]},
+        "Give every rank": {"logits_processor": [favours_the_rank], "max_new_tokens": 1},
+        "calls the model": {"logits_processor": [lambda ids, scores: scores + engine(input_ids=ids).logits[:, -1]]},
         "stopped at different": {"stopping_criteria": [stops_on_rank_0]},
         "different batches": {"input_ids": ids + dist.get_rank()},
         "not used by the model": {"max_new_token": 3},

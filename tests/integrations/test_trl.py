@@ -5,6 +5,7 @@ import importlib
 import pkgutil
 import string
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,8 @@ import trl.experimental
 import deepspeed_alst
 from deepspeed_alst import SequenceParallelMixin
 from deepspeed_alst.integrations.trl import EXACT_TRAINERS, TrlSupport, size_rollouts_by_replicas
+from deepspeed_alst.models.forward.prepared import PreparedModel
+from deepspeed_alst.verifier.ranks import RankError
 from tests.harness import fails_everywhere
 from tests.integrations.test_trainer import assert_same_update
 from tests.integrations.trl_runs import (
@@ -73,6 +76,11 @@ def uneven_rollout(prompts, trainer):
     if dist.get_rank() > 0:
         sharded_rollout(prompts, trainer)
     return sharded_rollout(prompts, trainer)
+
+
+def rollout_without_adapter(prompts, trainer):
+    with trainer.model.disable_adapter():
+        return sharded_rollout(prompts, trainer)
 
 
 class Observing:
@@ -137,7 +145,6 @@ EXTENDED_CASES = [
     extended_case("GRPO", 2, rollout_func=rollout, generation_batch_size=16, loss_type="grpo", section=TILED),
     extended_case("GRPO", 3, rollout_func=rollout),
     extended_case("GRPO", 3, rollout_func=sharded_rollout, lora=True),
-    extended_case("GRPO", 3, ds3_gather_for_generation=False, long_prompts=True),
     extended_case("GRPO", 2, generation_kwargs={"max_time": 1e6}),  # The leader then samples alone.
     extended_case("GRPO", 3, lora=True, num_iterations=2, top_entropy_quantile=0.73, section=TILED),
     extended_case("GRPO", 0, model="gpt2", scale_rewards="batch", loss_type="bnpo", log_completions=True),
@@ -174,6 +181,14 @@ def test_updates_and_metrics_equal_the_plain_trainers(ranks, models, tmp_path, n
     # Only the first rank of each replica calls a `rollout_func`.
     assert [run.prompts_rolled_out for run in ours[::2]] == [run.prompts_rolled_out for run in plain]
     assert not any(run.prompts_rolled_out for run in ours[1::2])
+
+
+@pytest.mark.extended
+def test_sampling_from_partitioned_weights(ranks, models, tmp_path):
+    """The plain trainer gathers its weights, as its backward fails after it has sampled without."""
+    plain = ranks(2).run(fit, "GRPO", models, tmp_path, False, 3, long_prompts=True)
+    ours = ranks(4).run(fit, "GRPO", models, tmp_path, True, 3, long_prompts=True, ds3_gather_for_generation=False)
+    assert_same_runs(ours, plain)
 
 
 @pytest.mark.extended
@@ -243,12 +258,30 @@ def extended_fault(name, stage, message, **options):
         extended_fault("GRPO", 3, "The sandbox is down", environment_factory=Crashing),
         extended_fault("GRPO", 3, "ZeRO-3 has partitioned", rollout_func=rollout, ds3_gather_for_generation=False),
         extended_fault("GRPO", 3, "same order", rollout_func=uneven_rollout, ds3_gather_for_generation=False, beta=0.0),
+        extended_fault("GRPO", 2, "on one rank only", rollout_func=rollout_without_adapter, lora=True),
         extended_fault("GRPO", 2, "The judge is down", environment_factory=Unscorable),
         extended_fault("Distillation", 2, "The judge is down", environment_factory=Unscorable),
     ],
 )
 def test_faults_in_a_rollout_reach_every_rank(ranks, models, tmp_path, name, stage, options, message):
     fails_everywhere(ranks(4), message, fit, name, models, tmp_path, True, stage, eval_strategy="no", **options)
+
+
+def _fit_with_a_rank_that_runs_out_of_memory(*args):
+    def decode(*args):
+        if dist.get_rank() == 0:
+            raise torch.OutOfMemoryError("The card is full.")
+        raise SystemError("The launcher ends this rank.")
+
+    with mock.patch.object(PreparedModel, "decode", decode):
+        fit(*args)
+
+
+@pytest.mark.extended
+def test_a_rank_that_fails_alone_in_sampling_starts_no_further_collective(ranks, models, tmp_path):
+    with pytest.raises(RankError) as failure:
+        ranks(2).run(_fit_with_a_rank_that_runs_out_of_memory, "GRPO", models, tmp_path, True, 2, timeout=60)
+    assert failure.value.errors == ["OutOfMemoryError: The card is full.", "SystemError: The launcher ends this rank."]
 
 
 @pytest.mark.parametrize("name", ["GRPO", "RLOO"])

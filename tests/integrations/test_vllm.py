@@ -55,6 +55,29 @@ def test_runs_equal_the_plain_trainers(ranks, models, tmp_path, name, mode, stag
         assert max(entry["sampling/sampling_logp_difference/max"] for entry in ours[0][0].logs[:2]) < 1e-4
 
 
+def _uneven_rollout(prompts, trainer):
+    """The second replica takes two turns."""
+    ids = trainer.processing_class(prompts)["input_ids"]
+    for _ in range(1 + trainer.accelerator.process_index):
+        _, completions, logprobs, _, _ = trainer.vllm_generation.generate(ids, None, 1)
+    return {
+        "prompt_ids": ids,
+        "completion_ids": completions,
+        "logprobs": [[each[0] for each in row] for row in logprobs],
+    }
+
+
+@pytest.mark.extended
+def test_colocated_replicas_may_sample_a_different_number_of_times(ranks, models, tmp_path):  # noqa: F811
+    plain, ours = (
+        ranks(2 * size).run(
+            _fit_with_vllm, "GRPO", models, tmp_path, size == 2, 2, "colocate", rollout_func=_uneven_rollout
+        )
+        for size in (1, 2)
+    )
+    assert_same_runs([run for run, _, _ in ours], [run for run, _, _ in plain])
+
+
 def _fit_without_a_server(*args):
     with socket.socket() as unused:  # It holds a port on which nothing listens.
         unused.bind(("127.0.0.1", 0))

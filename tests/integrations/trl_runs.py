@@ -8,6 +8,7 @@ import warnings
 from unittest import mock
 
 import datasets
+import numpy as np
 import peft
 import torch
 import torch.distributed as dist
@@ -81,6 +82,7 @@ def assert_trl_is_unchanged(earlier_code):
 
 
 def noisy_reward(completion_ids, log_metric, **other_columns):
+    np.random.rand()  # The ranks that run no rewards fall behind in this stream.
     log_metric("first_token", completion_ids[0][0])
     return [sum(ids) % 7 + torch.rand(()).item() for ids in completion_ids]
 

@@ -13,6 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from transformers import AutoModelForCausalLM
@@ -90,7 +91,7 @@ class Sampler:
 
 
 class LLM:
-    """This is one rank's part of an engine. Like a real one, it needs all its ranks to bring the same prompts."""
+    """This is one rank's part of an engine. Like a real one, it needs all its ranks to bring the same requests."""
 
     sampler = None
 
@@ -122,8 +123,9 @@ class LLM:
         assert self._awake == {"weights", "kv_cache"}
         assert len(prompts) <= self._most_prompts
         by_rank = [None] * self.sampler.ranks
-        dist.all_gather_object(by_rank, prompts, group=self._group)
-        assert by_rank.count(prompts) == len(by_rank)
+        brought = prompts, np.random.randint(2**31)  # vLLM draws the seed of a request from this generator.
+        dist.all_gather_object(by_rank, brought, group=self._group)
+        assert by_rank.count(brought) == len(by_rank)
         ids = [prompt["prompt_token_ids"] for prompt in prompts]
         outputs = [self.sampler.sample(prompt, number, sampling_params) for number, prompt in enumerate(ids)]
         return [

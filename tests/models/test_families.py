@@ -29,9 +29,12 @@ from tests.models.helpers import extended, own_loss, planned_config
 from tests.models.test_batches import padded
 
 BATCHES = [batch(2, 11), batch(1, seed=1, documents=[9, 6, 13])]
-FAMILIES = ["qwen2", "qwen3_moe", "cohere", "gemma3", "qwen3_5_text"]
+FAMILIES = ["qwen2", "cohere"]
 # Other tests in `make test` train each of these too.
 FURTHER_FAMILIES = [
+    "qwen3_moe",
+    "gemma3",
+    "qwen3_5_text",
     "llama",
     "mistral",
     "qwen3",

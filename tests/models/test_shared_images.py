@@ -81,7 +81,7 @@ def _items_encoded(family, modality, tower_dropout=0.0, has_hook=False, **sectio
 @pytest.mark.parametrize(
     ("family", "modality", "section", "items"),
     [
-        ("gemma3", "image", {"ring_size": 2}, 4),
+        extended("gemma3", "image", {"ring_size": 2}, 4),
         ("qwen3_vl", "image", {}, 4),
         extended("llava", "image", {}, 4),
         extended("qwen2_5_vl", "video", {"ring_size": 2}, 3 * VIDEO_FRAMES + 1),

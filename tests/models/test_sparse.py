@@ -167,12 +167,12 @@ def test_the_model_s_own_keys_are_picked_once(ranks, name):
         assert ours == theirs
 
 
-def _work_and_peak(config, size, documents):
+def _work_and_peak(config, size, documents, scores_at_once=1 << 18):
     model = build(config)
     section = {"size": size, "tiled_mlp": 64, "tiled_loss": 64, "share_prefixes": False}
     deepspeed_alst.prepare(model, {**ds_config(size), "sequence_parallel": section})
     model(**batch(length=8)).loss.backward()
-    with mock.patch.object(selection, "SCORES_AT_ONCE_ON_CPU", 1 << 18), Ledger("cpu") as ledger:
+    with mock.patch.object(selection, "SCORES_AT_ONCE_ON_CPU", scores_at_once), Ledger("cpu") as ledger:
         model(**batch(documents=documents)).loss.backward()
     return sum(ledger.total().flops.values()), ledger.peak
 
@@ -188,7 +188,8 @@ def test_the_busiest_of_two_ranks_does_little_more_than_half_the_work(ranks, doc
 
 @pytest.mark.parametrize("name", [name if name == "Qwen4" else extended(name) for name in MODELS])
 def test_memory_is_linear_in_the_length(ranks, name):
-    peaks = [ranks(1).run(_work_and_peak, MODELS[name](), 1, [length])[0][1] for length in (400, 800, 1600)]
+    """The indexer takes its fewest queries at once, as a fixed number of scores would hide the first slope."""
+    peaks = [ranks(1).run(_work_and_peak, MODELS[name](), 1, [length], 1)[0][1] for length in (400, 800, 1600)]
     assert peaks[2] - peaks[1] <= 2.2 * max(peaks[1] - peaks[0], peaks[0] / 4)
 
 

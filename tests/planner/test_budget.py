@@ -82,7 +82,7 @@ def _random_plans(config, model, adapt=None, batches=None):
         (0, "llama", None, {"ring_size": 2}),
         (2, "gpt_oss", None, {}),
         (3, "llama", with_lora, {}),
-        (3, "llama", None, {"size": 1}),
+        pytest.param(3, "llama", None, {"size": 1}, marks=pytest.mark.extended),
         pytest.param(3, "llama", None, {}, marks=pytest.mark.extended),
         pytest.param(3, "mixtral", with_lora, {}, marks=pytest.mark.extended),
         pytest.param(3, "hybrid", None, {}, marks=pytest.mark.extended),

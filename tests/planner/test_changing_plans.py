@@ -82,7 +82,7 @@ def _several_passes(lengths, factor, model, section):
         ((128, 1024), 1.4, "llama", False),
         pytest.param((256, 2048), 1.4, "llama", False, marks=pytest.mark.extended),
         pytest.param((2048, 256), 1.4, "llama", False, marks=pytest.mark.extended),
-        ((512, 512), 7, "llama", False),
+        pytest.param((512, 512), 7, "llama", False, marks=pytest.mark.extended),
         ((600, 600, 600), 1.7, "llama", True),
         ((512, 512), 2, "hybrid", False),
     ],

@@ -110,7 +110,7 @@ def _every_plan_is_exact(kinds):
 
 
 @pytest.mark.parametrize(
-    "kinds", ["AM", "CAA", *(pytest.param(kinds, marks=pytest.mark.extended) for kinds in ("AA", "MM", "AMA", "MAC"))]
+    "kinds", ["CAA", *(pytest.param(kinds, marks=pytest.mark.extended) for kinds in ("AM", "AA", "MM", "AMA", "MAC"))]
 )
 def test_every_plan_gives_exact_gradients(ranks, kinds):
     ranks(2).run(_every_plan_is_exact, kinds)

@@ -59,7 +59,7 @@ def checked_deal(lengths, rows, replicas, micro_batches, max_length):
 
 
 @pytest.mark.parametrize(("replicas", "micro_batches"), [(2, 1), (8, 1), (4, 4), (8, 8)])
-@pytest.mark.parametrize("max_length", [2**17, 2**20])
+@pytest.mark.parametrize("max_length", [2**17, pytest.param(2**20, marks=pytest.mark.extended)])
 def test_the_busiest_replica_is_within_five_percent_of_the_least_possible(replicas, micro_batches, max_length):
     lengths = np.minimum(long_tailed_lengths(np.random.default_rng(0), 60_000, 1_200_000), max_length)
     for in_step, rows in steps_of(lengths, max_length, replicas * micro_batches, count=4):

@@ -56,11 +56,11 @@ def gives_back_its_source(pool, folder, stages):
     ("family", "options"),
     [
         ("qwen3_5", {}),
-        ("sarvam_moe", {}),
+        pytest.param("sarvam_moe", {}, marks=pytest.mark.extended),
         ("llava", {"max_shard_size": "50KB"}),
         pytest.param("llava", {"save_original_format": False}, marks=pytest.mark.extended),
         ("mixtral", {"max_shard_size": "50KB"}),
-        ("mixtral", {"save_original_format": False}),
+        pytest.param("mixtral", {"save_original_format": False}, marks=pytest.mark.extended),
     ],
     ids=str,
 )
@@ -151,9 +151,9 @@ def without_expert_numbers(names):
 @pytest.mark.parametrize(
     ("family", "stage"),
     [
-        ("nemotron_h", 2),
+        pytest.param("nemotron_h", 2, marks=pytest.mark.extended),
         ("falcon_h1", 3),
-        ("llama4_text", 2),
+        pytest.param("llama4_text", 2, marks=pytest.mark.extended),
         ("gpt_oss", 3),
         ("qwen3_moe", 2),
         pytest.param("qwen3_5_moe_text", 3, marks=pytest.mark.extended),

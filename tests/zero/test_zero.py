@@ -52,7 +52,7 @@ def _missed_share(prepared, bucket_share, reuse_layers):
     return sum(missed) / sum(used)
 
 
-@pytest.mark.parametrize("reuse_layers", [0, 4.6])
+@pytest.mark.parametrize("reuse_layers", [pytest.param(0, marks=pytest.mark.extended), 4.6])
 def test_layers_are_gathered_ahead_as_well_as_plain_modules_are(ranks, reuse_layers):
     """The sizes are DeepSpeed's defaults, counted in Llama-8B's layers: a bucket of 0.23, and 4.6 that may be live."""
     ours, plain = (ranks(2).run(_missed_share, prepared, 0.23, reuse_layers)[0] for prepared in (True, False))

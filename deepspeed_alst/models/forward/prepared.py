@@ -60,6 +60,8 @@ class PreparedModel:
         self.is_alone = False  # This is true while the group's other ranks wait for this one, as during a rollout.
         # While a rank is alone, `deepspeed_alst.generate` gives its arguments to this, which calls in the other ranks.
         self.generate_with_group: Callable[[dict[str, Any]], Any] | None = None
+        # If set, the model's `generate` calls this with its unsharded self and its arguments.
+        self.reroute_generate: Callable[..., Any] | None = None
         # During `deepspeed_alst.generate`, this answers the loop's calls of the model.
         self.answer_generation: Callable[[dict[str, Any]], Any] | None = None
         self._is_inside_call = False
@@ -116,7 +118,12 @@ class PreparedModel:
         return output if return_dict else output.to_tuple()
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        """Stands in for the model's `generate`, which always runs unsharded."""
+        """Stands in for the model's `generate`, which runs unsharded unless a trainer has rerouted it."""
+        if self.reroute_generate is not None:
+            return self.reroute_generate(self._generate_unsharded, *args, **kwargs)
+        return self._generate_unsharded(*args, **kwargs)
+
+    def _generate_unsharded(self, *args: Any, **kwargs: Any) -> Any:
         kwargs = self._with_pixels_on_device(kwargs)
         if self.is_alone:
             kwargs["synced_gpus"] = False

@@ -5,6 +5,7 @@ rank holds those, and the ranks divide the rows that are to be scored.
 """
 
 from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -74,8 +75,8 @@ class SparseCache:
             pools.reorder(order)
 
     def select(self, arguments: Arguments) -> None:
-        for_later_layers = self._rows.once_a_step("for later layers", dict)
-        for_later_layers[Selection] = self._index.select(arguments, for_later_layers.setdefault("candidates", {}))
+        left = self._for_later_layers()
+        left[Selection] = self._index.select(arguments, left.setdefault("candidates", {}))
 
     def gather(self, call: KeysCall) -> AddressTable:
         addresses, entries = self._rows.present_addresses, call.rows[0]
@@ -97,10 +98,13 @@ class SparseCache:
             kernel_for(q).forward(q, keys.entries, keys.find(self._picked(call.window)), None, call.options, out, lse)
         return merged_output([partial_result(out, lse)], call.sinks, self._rows.group).to(q.dtype)
 
+    def _for_later_layers(self) -> dict[Any, Any]:
+        return self._rows.once_a_step("for later layers", dict)
+
     def _picked(self, window: int | None) -> Tensor:
         """Returns the table's addresses that each row reads, `[rows, 1 or KV heads, keys]`."""
         rows = self._rows
-        selection = rows.once_a_step("for later layers", dict).get(Selection)
+        selection: Any = self._for_later_layers().get(Selection)
         if window is None:
             ends = selection.ends[0, ..., None]
             ages = torch.arange(selection.block_size, device=rows.device)

@@ -73,7 +73,7 @@ def _forward_peak(layer: LayerProfile, settings: Settings, length: int, on_cpu: 
     if settings.activation_checkpointing:
         tile = min(tile_tokens(settings.tiled_mlp, shard, layer.widest_bytes, on_cpu, 1), shard)
     in_tile = _WIDE_TENSORS_IN_A_TILE * tile * layer.widest_bytes
-    in_points = [in_tile]
+    in_points: list[float] = [in_tile]
     for shape in layer.attention:
         call = AttentionCosts(shape, settings, length, documents=1)
         in_points.append(call.qkv + max(call.workspace(None), in_tile))

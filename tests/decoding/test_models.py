@@ -1,12 +1,16 @@
 """Each kind of model generates the tokens and logits of plain transformers from a sharded cache."""
 
+import json
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from transformers import AutoConfig
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
 from deepspeed_alst.decoding import buffers, prompt_blocks
 from deepspeed_alst.models.points.base import CannotShardGeneration
@@ -14,8 +18,16 @@ from deepspeed_alst.models.structure.families import EXACT, verdicts
 from deepspeed_alst.verifier.samples import Samples, collate_padded
 from deepspeed_alst.verifier.shrink import shrink
 from tests.cases import cases, extended
-from tests.decoding.generation import assert_same_as_forward, assert_same_as_generate, models, prompts
-from tests.harness import ds_config, tiny, with_lora
+from tests.decoding.generation import (
+    SAMPLING,
+    WITH_LOGITS,
+    assert_same_as_forward,
+    assert_same_as_generate,
+    models,
+    prompts,
+    sharded,
+)
+from tests.harness import ROOT, ds_config, tiny, with_lora
 from tests.models.test_hybrids import MODELS as HYBRIDS
 from tests.models.test_sparse import MODELS as SPARSE
 from tests.vision import vlm
@@ -141,3 +153,35 @@ def test_every_family_is_exact_or_refused(ranks, family):
     refusal = ranks(2).run(_refusal_or_exact, family)[0]
     if refusal:
         pytest.skip(refusal)
+
+
+@torch.no_grad()
+def _exact_after_an_image(family):
+    """The reference is a plain forward of the whole row, with the new tokens as text."""
+    plain, engine = models(vlm(family), ds_config(tiled_mlp=True))
+    document = Samples(plain).document(3, "image", 4)
+    del document["labels"]
+    length = document["input_ids"].shape[1]
+    got = sharded(engine, **document, **SAMPLING | WITH_LOGITS | {"max_new_tokens": 3, "suppress_tokens": range(16)})
+    engine.destroy()
+    whole = document | {"input_ids": got.sequences[:, :-1]}
+    for name in document.keys() & {"token_type_ids", "mm_token_type_ids"}:
+        whole[name] = torch.nn.functional.pad(document[name], (0, 2))
+    expected = plain(**whole, use_cache=False).logits[0, length - 1 :].float()
+    torch.testing.assert_close(torch.cat(got.logits), expected, rtol=1e-3, atol=1e-3 * expected.abs().max())
+
+
+IMAGE_VERDICTS = json.loads((ROOT / "deepspeed_alst/models/structure/families.json").read_text())["image"]
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "family",
+    [
+        family
+        for family, name in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.items()
+        if IMAGE_VERDICTS.get(name) == EXACT
+    ],
+)
+def test_every_image_text_family_is_exact(ranks, family):
+    ranks(2).run(_exact_after_an_image, family)

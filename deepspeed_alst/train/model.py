@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 from transformers.integrations import HfDeepSpeedConfig
 from transformers.utils import is_accelerate_available
@@ -44,14 +45,16 @@ def load_model(
 ) -> Any:
     """Loads the weights of `--model` in the dtype that `state` records, and returns the model in training mode.
 
-    If `deepspeed_config` has ZeRO-3 and accelerate is installed, no rank ever holds the whole model.
+    If `deepspeed_config` has ZeRO-3, the weights are partitioned while they load, where transformers can do that.
     """
     auto_class = model_class(model_config) if state.compatibility.loads_vision_tower else AutoModelForCausalLM
     try:
         # This also imports the model's classes, as `zero.Init` strips the decorators off those imported under it.
         skeleton = build_skeleton(model_config, args.trust_remote_code, auto_class)
-        # transformers partitions the weights that it loads for as long as this object lives.
-        partitioning = HfDeepSpeedConfig(deepspeed_config) if deepspeed_config and is_accelerate_available() else None
+        partitioning = None
+        if deepspeed_config and _can_load_partitioned(skeleton):
+            # transformers partitions the weights that it loads for as long as this object lives.
+            partitioning = HfDeepSpeedConfig(deepspeed_config)
         with loading_partitioned(skeleton):
             model = auto_class.from_pretrained(
                 args.model,
@@ -71,6 +74,12 @@ def load_model(
     for indexer in indexers_of(model):  # It gets no gradient, so weight decay alone would change it.
         indexer.requires_grad_(False)
     return model.train()
+
+
+def _can_load_partitioned(skeleton: nn.Module) -> bool:
+    # A parametrization such as `weight_norm` reads its weight when it is built, after ZeRO-3 has taken that away.
+    has_parametrization = any(parametrize.is_parametrized(module) for module in skeleton.modules())
+    return is_accelerate_available() and not has_parametrization
 
 
 def _freeze_as_in(skeleton: nn.Module, model: nn.Module) -> None:

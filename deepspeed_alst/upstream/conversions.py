@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel, modeling_utils
+from transformers import PreTrainedModel, core_model_loading, modeling_utils
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     WeightConverter,
@@ -75,9 +75,7 @@ class CheckpointLayout:
         converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
         used_patterns = set()
         for name in sorted(self._shapes, key=dot_natural_key):
-            model_name, pattern = rename_source_key(name, renamings, converters, prefix, state)
-            if model_name not in state and name in state:  # The checkpoint already has the model's own name.
-                model_name, pattern = rename_source_key(name, [], [], prefix, state)
+            model_name, pattern = _name_in_model(name, renamings, converters, prefix, state)
             if model_name not in state:
                 continue
             if pattern is None:
@@ -115,11 +113,26 @@ class CheckpointLayout:
         return weights
 
 
+def _name_in_model(
+    name: str,
+    renamings: list[WeightRenaming],
+    converters: list[WeightConverter],
+    base_model_prefix: str,
+    meta_state_dict: Mapping[str, Tensor],
+) -> tuple[str, str | None]:
+    """Returns the model's name for a checkpoint's tensor, and the pattern of the converter that takes it, if any."""
+    model_name, pattern = rename_source_key(name, renamings, converters, base_model_prefix, meta_state_dict)
+    if model_name not in meta_state_dict and name in meta_state_dict:  # The checkpoint has the model's own name.
+        return rename_source_key(name, [], [], base_model_prefix, meta_state_dict)
+    return model_name, pattern
+
+
 @contextmanager
 def loading_partitioned(skeleton: PreTrainedModel) -> Iterator[None]:
-    """Keeps `from_pretrained` from reading the shape of a weight that ZeRO-3 has partitioned, inside the block.
+    """Makes `from_pretrained` load the same weights under ZeRO-3 as it does without, inside the block.
 
-    `skeleton` is the same model on the `meta` device, where every weight has its whole shape.
+    That function reads the shapes of weights that ZeRO-3 has partitioned. It gets them from `skeleton`, which is the
+    same model on the `meta` device.
     """
     convert = zero_3_loading._apply_weight_conversions_to_state_dict
     load = modeling_utils._load_state_dict_into_zero3_model
@@ -128,7 +141,9 @@ def loading_partitioned(skeleton: PreTrainedModel) -> Iterator[None]:
         return convert(skeleton, *args)
 
     def load_and_mark(model: PreTrainedModel, *args: Any) -> Any:
-        result = load(model, *args)
+        # This loader drops a tensor that a renaming matches by accident, such as DeepSeek V4's last norm.
+        with patch_attribute(core_model_loading, "rename_source_key", _name_in_model):
+            result = load(model, *args)
         _mark_loaded_modules(model)
         return result
 

@@ -260,6 +260,8 @@ def _refusal_or_exact_gradients(auto_class, family):
     plain = build_with_head(auto_class, family, None)
     model = copy.deepcopy(plain)
     rows = rows_for(auto_class, lengths=(13, 9))
+    if family == "kolibri1_1":  # Plain transformers gives this family's rows their own results only with left padding.
+        rows = {name: value.flip(1) for name, value in rows.items()}
     try:
         deepspeed_alst.prepare(model, ds_config())
         loss_of(model, rows)

@@ -56,6 +56,8 @@ def gives_back_its_source(pool, folder, stages):
     ("family", "options"),
     [
         ("qwen3_5", {}),
+        ("deepseek_v4", {}),
+        pytest.param("apertus1p5", {}, marks=pytest.mark.extended),
         pytest.param("sarvam_moe", {}, marks=pytest.mark.extended),
         ("llava", {"max_shard_size": "50KB"}),
         pytest.param("llava", {"save_original_format": False}, marks=pytest.mark.extended),

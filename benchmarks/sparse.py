@@ -55,10 +55,10 @@ DEEPSEEK = {
     "n_group": 1,
     "topk_group": 1,
 }
-# Each has the case, and the bytes that plain transformers takes for each pair of tokens: its copies of the fp32 scores.
+# Each has the case, and the bytes for each pair of tokens that plain transformers was measured to take at its peak.
 MODELS = {
-    "Qwen4": ({"family": "qwen4_text", "shape": QWEN4, "layers": 40}, 2 * 16 * 4 / 4),
-    "DeepSeek V3.2": ({"family": "deepseek_v32", "shape": DEEPSEEK, "layers": 61}, 3 * 64 * 4),
+    "Qwen4": ({"family": "qwen4_text", "shape": QWEN4, "layers": 40}, 64),
+    "DeepSeek V3.2": ({"family": "deepseek_v32", "shape": DEEPSEEK, "layers": 61}, 870),
 }
 
 

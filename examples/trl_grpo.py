@@ -18,7 +18,7 @@ THINGS = ["lamp", "piano", "ladder", "mirror", "clock", "kettle", "bicycle", "ca
 parser = argparse.ArgumentParser()
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--config", default="examples/trainer.json")
-parser.add_argument("--steps", type=int, default=12)
+parser.add_argument("--steps", type=int, default=20)
 parser.add_argument("--rooms", type=int, default=80, help="lines in a prompt, of about nine tokens each")
 parser.add_argument("--local_rank", help="set by the launcher")
 args = parser.parse_args()
@@ -33,7 +33,7 @@ def new_question(rng):
     lines = [f"Room {number} has a {rng.choice(THINGS)}." for number in range(1, args.rooms)]
     thing = rng.choice(THINGS)
     lines.insert(rng.randrange(len(lines)), f"The key is under the {thing}.")
-    text = "\n".join([*lines, "What is the key under?"])
+    text = "\n".join([*lines, "What is the key under? Answer in one word."])
     return {"prompt": [{"role": "user", "content": text}], "thing": thing}
 
 
@@ -51,7 +51,7 @@ arguments = GRPOConfig(
     num_generations=8,
     per_device_train_batch_size=8,  # A micro-batch then has all answers to one prompt, which is computed once.
     max_completion_length=12,
-    learning_rate=1e-5,
+    learning_rate=2e-5,
     max_steps=args.steps,
     logging_steps=1,
     save_strategy="no",

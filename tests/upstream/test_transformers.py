@@ -35,6 +35,14 @@ def test_loss_function():
     assert upstream.custom_loss_function(model) is print
 
 
+def test_generate_s_options_override_the_model_s_and_the_rest_goes_to_the_model():
+    model = build(tiny())
+    model.generation_config.update(do_sample=True, top_k=7, temperature=0.5)
+    config, for_model = upstream.effective_generation_config(model, None, {"top_k": 3, "pixel_values": 1})
+    assert (config.top_k, config.temperature, for_model) == (3, 0.5, {"pixel_values": 1})
+    assert model.generation_config.top_k == 7
+
+
 def test_can_set_attn_implementation():
     assert upstream.uses_attention_interface(transformers.LlamaForCausalLM)
     assert not upstream.uses_attention_interface(transformers.BloomForCausalLM)

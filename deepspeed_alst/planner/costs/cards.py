@@ -29,6 +29,7 @@ class Card:
     nvlink: float  # in one direction
     pcie: float  # in one direction
     peak: float = 0  # the data sheet's rate for dense GEMMs in bf16
+    launch_seconds: float = LAUNCH_SECONDS
 
     def rate(self, kernel: str) -> float:
         """Returns the FLOP/s of a key of `Counts.flops`, such as "products" or "fp32 cudnn backward"."""
@@ -65,7 +66,7 @@ class Card:
         """
         parts = self.seconds(counts, gpus_per_node)
         overlapped = {
-            "launches": counts.launches * LAUNCH_SECONDS,
+            "launches": counts.launches * self.launch_seconds,
             "offload": 2 * counts.offloaded / self.pcie,
             "ZeRO": zero_seconds,
         }
@@ -86,6 +87,7 @@ _CPU = Card(
     bandwidth=20e9,
     nvlink=1e9,
     pcie=2e9,
+    launch_seconds=60e-6,  # This is what smaller tiles were measured to cost, for each operator that they add.
 )
 _A100 = Card(
     "A100",

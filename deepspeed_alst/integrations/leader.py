@@ -72,9 +72,8 @@ class LeaderRunner:
         try:
             outcome = Outcome(result=work())
         except Exception as error:
-            if (
-                self._is_out_of_step
-            ):  # No collective would reach the others. The launcher ends them when this rank exits.
+            if self._is_out_of_step:
+                # No collective would reach the others. The launcher ends them when this rank exits.
                 raise
             outcome = Outcome(error=error)
         finally:
